@@ -1,0 +1,22 @@
+"""Operations on tensors, and their gradients.
+
+Shapes: T tokens, d model width, n expert width, E experts, k slots a token, R rows (one a live slot).
+"""
+
+from moiety.kernels.activation import Activation
+from moiety.kernels.backends import is_tuned
+from moiety.kernels.functional import expert_ffn, group_by_expert, grouped_linear, linear
+from moiety.kernels.grouping import Grouping
+from moiety.kernels.weights import PerExpert, Weight
+
+__all__ = [
+    "Activation",
+    "Grouping",
+    "PerExpert",
+    "Weight",
+    "expert_ffn",
+    "group_by_expert",
+    "grouped_linear",
+    "is_tuned",
+    "linear",
+]

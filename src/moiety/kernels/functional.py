@@ -1,0 +1,150 @@
+"""The public functions: check the arguments, apply autocast, and call the operator."""
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from moiety.kernels import operators
+from moiety.kernels.activation import Activation
+from moiety.kernels.checks import (
+    FLOATS,
+    INTEGERS,
+    check_tensor,
+    checked_bias,
+    checked_max_rows,
+    checked_weight,
+    shape_error,
+)
+from moiety.kernels.grouping import Grouping
+from moiety.kernels.reference import Call
+from moiety.kernels.weights import Parts, Weight, shape_of
+
+
+def expert_ffn(
+    x: Tensor,
+    expert_ids: Tensor,
+    gates: Tensor,
+    w_up: Weight,
+    w_down: Weight,
+    activation: str | Activation = "swiglu",
+    b_up: Tensor | None = None,
+    b_down: Tensor | None = None,
+    backend: str = "auto",
+    *,
+    max_assignments: int | None = None,
+) -> Tensor:
+    """`y[t] = Σ_j gates[t, j] · (w_down[e] @ activation(w_up[e] @ x[t] + b_up[e]) + b_down[e])`, `e = expert_ids[t, j]`.
+
+    x is [T, d]; expert_ids and gates are [T, k]; w_up is [E, 2n, d] with the gate rows first, or [E, n, d] if
+    ungated; w_down is [E, d, n]. The id E marks an empty slot. `max_assignments` bounds the live slots, and with
+    them the memory, when most slots are empty.
+    """
+    activation = Activation.of(activation)
+    x, autocast = _checked_input("x", x)
+    if x.dim() != 2:
+        raise shape_error("x", x.shape, "[T, d]")
+    device, (tokens, width) = x.device, x.shape
+    check_tensor("expert_ids", expert_ids, INTEGERS, device)
+    check_tensor("gates", gates, FLOATS, device)
+    max_rows = checked_max_rows(expert_ids, max_assignments)
+    if expert_ids.shape[0] != tokens:
+        raise shape_error("expert_ids", expert_ids.shape, "[T, k]", (tokens, expert_ids.shape[1]))
+    if gates.shape != expert_ids.shape:
+        raise shape_error("gates", gates.shape, "[T, k]", expert_ids.shape)
+    up, down = checked_weight("w_up", w_up, x, autocast), checked_weight("w_down", w_down, x, autocast)
+    experts, pre_width, up_width = shape_of(up)
+    if up_width != width or pre_width % activation.branches:
+        raise shape_error("w_up", shape_of(up), f"[E, {'2n' if activation.gated else 'n'}, d] with x's d = {width}")
+    down_shape = (experts, width, pre_width // activation.branches)
+    if shape_of(down) != down_shape:
+        kind = "a gated" if activation.gated else "an ungated"
+        raise shape_error(f"w_down, for this w_up and {kind} activation,", shape_of(down), "[E, d, n]", down_shape)
+    b_up = checked_bias("b_up", b_up, up, (experts, pre_width))
+    b_down = checked_bias("b_down", b_down, down, (experts, width))
+
+    tensors = (x, expert_ids, gates, b_up, b_down, *up, *down)
+    training = _needs_gradient(tensors)
+    if not training and _can_skip_dispatcher(tensors):
+        call = Call(x, expert_ids, gates, up, down, b_up, b_down, activation, max_rows)
+        return operators.run_ffn(call, backend, False)[0]
+    return operators.expert_ffn(
+        x, expert_ids, gates, up, down, b_up, b_down, activation.key, max_rows, backend, training
+    )[0]
+
+
+def group_by_expert(
+    expert_ids: Tensor, num_experts: int, *, max_assignments: int | None = None, backend: str = "auto"
+) -> Grouping:
+    """Sort the slots of `expert_ids` [T, k] by expert, once, for any number of `grouped_linear` calls."""
+    check_tensor("expert_ids", expert_ids, INTEGERS)
+    if num_experts < 1:
+        raise ValueError(f"num_experts must be at least 1; got {num_experts}")
+    return Grouping(*operators.group(expert_ids, num_experts, checked_max_rows(expert_ids, max_assignments), backend))
+
+
+def grouped_linear(
+    rows: Tensor, weight: Weight, grouping: Grouping, bias: Tensor | None = None, backend: str = "auto"
+) -> Tensor:
+    """Each of `rows` [R, in] times its expert's matrix in `weight` [E, out, in], plus `bias` [E, out]."""
+    rows, autocast = _checked_input("rows", rows)
+    if not isinstance(grouping, Grouping):
+        raise TypeError(f"grouping must come from group_by_expert; got {type(grouping).__name__}")
+    check_tensor("grouping", grouping.offsets, (torch.int64,), rows.device)
+    parts = checked_weight("weight", weight, rows, autocast)
+    experts, out, width = shape_of(parts)
+    if grouping.offsets.shape != (experts + 1,):
+        raise ValueError(f"weight has {experts} experts, but grouping has {grouping.offsets.numel() - 1}")
+    if rows.shape != (grouping.slots.shape[0], width):
+        raise shape_error("rows", rows.shape, "[R, in]", (grouping.slots.shape[0], width))
+    return _product(rows, parts, checked_bias("bias", bias, parts, (experts, out)), grouping.offsets, backend)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, backend: str = "auto") -> Tensor:
+    """`torch.nn.functional.linear`, as the grouped product of one expert."""
+    x, autocast = _checked_input("x", x)
+    check_tensor("weight", weight, FLOATS)
+    if weight.dim() != 2:
+        raise shape_error("weight", weight.shape, "[out, in]")
+    out, width = weight.shape
+    if x.dim() == 0 or x.shape[-1] != width:
+        raise shape_error("x", x.shape, f"[..., {width}]")
+    parts = checked_weight("weight", weight[None], x, autocast)
+    bias = checked_bias("bias", bias, parts, (out,))
+    rows = x.flatten(0, -2) if x.dim() > 1 else x[None]
+    return _product(rows, parts, None if bias is None else bias[None], None, backend).view(*x.shape[:-1], out)
+
+
+def _product(rows: Tensor, weight: Parts, bias: Tensor | None, offsets: Tensor | None, backend: str) -> Tensor:
+    tensors = (rows, bias, offsets, *weight)
+    if not _needs_gradient(tensors) and _can_skip_dispatcher(tensors):
+        return operators.run_product(rows, weight, bias, offsets, backend)
+    return operators.grouped_linear(rows, weight, bias, offsets, backend)
+
+
+def _checked_input(name: str, x: Tensor) -> tuple[Tensor, bool]:
+    """The input in the dtype that the products run in, and whether autocast chose that."""
+    check_tensor(name, x, FLOATS)
+    if torch._C._is_any_autocast_enabled() and x.dtype != torch.float64:
+        kind = x.device.type
+        if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+            return x.to(torch.get_autocast_dtype(kind)), True
+    return x, False
+
+
+def _needs_gradient(tensors: tuple[Tensor | None, ...]) -> bool:
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
+_PLAIN = frozenset({Tensor, Parameter, type(None)})
+
+
+def _can_skip_dispatcher(tensors: tuple[Tensor | None, ...]) -> bool:
+    """The dispatcher costs more than one token's arithmetic in a small layer. Only tracers and subclasses need it."""
+    return not (
+        torch.compiler.is_compiling()
+        or not _PLAIN.issuperset(map(type, tensors))
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or tensors[0].is_meta  # type: ignore[union-attr]
+    )
