@@ -1,0 +1,199 @@
+"""One block of weights times the staged rows, in each of the three forms."""
+
+from typing import Any
+
+from moiety.kernels.cpu.intrinsics import (
+    call,
+    ceil_div,
+    clear,
+    copy,
+    even_cut,
+    int16s,
+    int32s,
+    int64s,
+    jit,
+    round_up,
+    viewer,
+)
+from moiety.kernels.cpu.layout import (
+    DIRECT,
+    DOT,
+    DOT_COLUMNS,
+    GRANULE,
+    LINE,
+    PACKED,
+    PREFETCHES,
+    TILE_ROWS,
+    Cursor,
+)
+
+as_cursor = viewer(Cursor)
+
+INNER_GRANULE = 32  # numbers in a whole vector, for every instruction set and dtype
+DOT_BYTES = 8192  # weights that stay in L1 while each group of rows passes over them
+DIRECT_INNER = 16  # rows of the stored weights that stream at once
+EDGE_BYTES = 16 * 8192
+
+
+@jit
+def runs_along(weights: Any, kernels: Any) -> bool:
+    """Whether memory holds [out, in]. Any other strides are read as [in, out]."""
+    return weights.in_stride == kernels.weight_size
+
+
+@jit
+def choose_form(weights: Any, kernels: Any, inner: int, rows: int) -> int:
+    """By all of an expert's rows, never by a thread's share: the dot form sums in an order of its own."""
+    if runs_along(weights, kernels):
+        return DOT if rows <= kernels.dot_limit and inner >= kernels.lanes * kernels.depth else PACKED
+    return DIRECT if rows <= kernels.direct_limit and weights.out_stride == kernels.weight_size else PACKED
+
+
+@jit
+def block_shape(weights: Any, kernels: Any, inner: int, piece: Any) -> tuple[int, int]:
+    """(columns, inner). Blocks are long in the direction in which the weights are stored."""
+    columns = piece.stop_column - piece.first_column
+    if piece.form == DOT:
+        return even_cut(columns, 256, GRANULE), inner
+    if piece.form == DIRECT:
+        return even_cut(columns, max(8192 // piece.rows, 1024), GRANULE), DIRECT_INNER
+    numbers = kernels.block_bytes // 4 * kernels.depth
+    narrowest = GRANULE if runs_along(weights, kernels) else 4 * GRANULE
+    length = even_cut(inner, numbers // narrowest, INNER_GRANULE)
+    return even_cut(columns, min(numbers // length // GRANULE * GRANULE, 1024), GRANULE), length
+
+
+@jit
+def aim(
+    cursor_address: int, address: int, runs: int, run_bytes: int, stride: int, passes: int, prefetches: int
+) -> None:
+    """Spread the fetching of `runs` runs of memory over `passes` passes of the kernels' loops."""
+    cursor = as_cursor(cursor_address)
+    if stride == run_bytes:
+        runs, run_bytes = 1, runs * run_bytes
+    elif (address | stride) % LINE:
+        run_bytes += LINE - 1
+    cursor.position, cursor.row_end = address, address + run_bytes
+    cursor.row_bytes, cursor.stride = run_bytes, stride if runs > 1 else run_bytes
+    cursor.step = min(ceil_div(run_bytes, max(passes // runs, 1) * prefetches), LINE) if address else 0
+
+
+@jit
+def strips(
+    table: int, most: int, rows: int, start: int, row_stride: int, middle: Any, sums: int, sums_stride: int, last: Any
+) -> None:
+    """Run a kernel over rows, in strips of near-equal height: a strip of one row would leave the registers idle."""
+    left = ceil_div(rows, most)
+    while left:
+        height = most if rows == left * most else ceil_div(rows, left)
+        call(int64s(table)[height], (start, row_stride) + middle + (sums, sums_stride) + last)  # noqa: RUF005
+        start, sums, rows, left = start + height * row_stride, sums + height * sums_stride, rows - height, left - 1
+
+
+@jit
+def dot_block(
+    weights: Any, kernels: Any, operands: Any, source: int, columns: int, inner: int, following: int, cursor: int
+) -> None:
+    start, row_stride, rows, sums, sums_stride = operands
+    run_bytes, stride = inner * kernels.weight_size, weights.out_stride
+    width = round_up(ceil_div(DOT_BYTES, run_bytes), DOT_COLUMNS)
+    passes = ceil_div(rows, kernels.dot_rows) * (width // DOT_COLUMNS) * (inner // (kernels.lanes * kernels.depth))
+    for column in range(0, columns, width):
+        ahead = source + (column + width) * stride if column + width < columns else following
+        aim(cursor, ahead, width, run_bytes, stride, passes, kernels.dot_prefetches)
+        middle = (source + column * stride, stride, inner, min(width, columns - column))
+        strips(
+            kernels.dot, kernels.dot_rows, rows, start, row_stride, middle, sums + 4 * column, sums_stride, (cursor,)
+        )
+
+
+@jit
+def tile_block(
+    weights: Any,
+    kernels: Any,
+    operands: Any,
+    source: int,
+    columns: int,
+    inner: int,
+    following: Any,
+    direct: bool,
+    resume: int,
+    buffers: Any,
+) -> None:
+    start, row_stride, rows, sums, sums_stride = operands
+    cursor, packed, edge = buffers
+    steps, panels = ceil_div(inner, kernels.depth), ceil_div(columns, kernels.panel)
+    if direct and columns % kernels.panel == 0 and inner % kernels.depth == 0:
+        table, prefetches, middle = (
+            kernels.direct,
+            kernels.direct_prefetches,
+            (source, weights.in_stride, steps, panels),
+        )
+    else:
+        panel_stride = round_up(inner, INNER_GRANULE) // kernels.depth * kernels.panel * 4
+        if runs_along(weights, kernels):
+            _pack_along(weights, kernels, source, columns, inner, packed, panel_stride, edge)
+        else:
+            for step in range(steps):
+                first = source + step * kernels.depth * weights.in_stride
+                second = first + weights.in_stride if (step + 1) * kernels.depth <= inner else 0
+                target = packed + step * kernels.panel * 4
+                pair, layout = (first, second), (columns, kernels.weight_size, weights.out_stride)
+                pack_step(kernels, kernels.pack_across, pair, layout, target, panel_stride, edge)
+        table, prefetches, middle = kernels.tile, PREFETCHES, (packed, panel_stride, steps, panels)
+
+    address, next_columns, next_inner = following
+    passes = ceil_div(rows, TILE_ROWS) * panels * (steps // kernels.unroll)
+    if runs_along(weights, kernels):
+        aim(cursor, address, next_columns, next_inner * kernels.weight_size, weights.out_stride, passes, prefetches)
+    else:
+        aim(cursor, address, next_inner, next_columns * kernels.weight_size, weights.in_stride, passes, prefetches)
+    strips(table, TILE_ROWS, rows, start, row_stride, middle, sums, sums_stride, (resume, cursor))
+
+
+@jit
+def pack_step(kernels: Any, pack: int, pair: Any, layout: Any, target: int, panel_stride: int, edge: int) -> None:
+    """One step of every panel, from a pair of rows. A second row at address 0 counts as zeros."""
+    (first, second), (columns, size, stride) = pair, layout
+    whole = columns // kernels.panel if stride == size and second else 0
+    if whole:
+        call(pack, (first, second, whole, target, panel_stride))
+    # Vector loads must not pass the end of a row, so whatever is not a whole panel goes through a buffer.
+    done = whole * kernels.panel
+    if done < columns:
+        panels = ceil_div(columns - done, kernels.panel)
+        run_bytes = panels * kernels.panel * size
+        clear(edge, 2 * run_bytes)
+        _collect(edge, first + done * stride, columns - done, size, stride)
+        if second and kernels.depth == 2:
+            _collect(edge + run_bytes, second + done * stride, columns - done, size, stride)
+        call(pack, (edge, edge + run_bytes, panels, target + whole * panel_stride, panel_stride))
+
+
+@jit
+def _collect(target: int, source: int, count: int, size: int, stride: int) -> None:
+    if stride == size:
+        copy(target, source, count * size)
+        return
+    for index in range(count):
+        if size == 2:
+            int16s(target)[index] = int16s(source + index * stride)[0]
+        else:
+            int32s(target)[index] = int32s(source + index * stride)[0]
+
+
+@jit
+def _pack_along(
+    weights: Any, kernels: Any, source: int, columns: int, inner: int, packed: int, panel_stride: int, edge: int
+) -> None:
+    size, stride = kernels.weight_size, weights.out_stride
+    run_bytes = round_up(inner, INNER_GRANULE) * size
+    for column in range(0, columns, kernels.lanes):
+        target = packed + column // kernels.panel * panel_stride + column % kernels.panel * 4
+        if inner % INNER_GRANULE == 0 and column + kernels.lanes <= columns:
+            call(kernels.pack_along, (source + column * stride, stride, run_bytes, target))
+        else:
+            clear(edge, kernels.lanes * run_bytes)
+            for row in range(min(kernels.lanes, columns - column)):
+                copy(edge + row * run_bytes, source + (column + row) * stride, inner * size)
+            call(kernels.pack_along, (edge, run_bytes, run_bytes, target))

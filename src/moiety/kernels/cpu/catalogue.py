@@ -1,0 +1,84 @@
+"""The vector code that each dtype and activation needs, compiled on first use."""
+
+from functools import cache, partial
+
+import numpy as np
+
+from moiety.kernels.activation import Activation
+from moiety.kernels.cpu import compiler, epilogues, packing, tiles
+from moiety.kernels.cpu.compiler import Writers
+from moiety.kernels.cpu.formats import Format
+from moiety.kernels.cpu.isa import InstructionSet
+from moiety.kernels.cpu.layout import TILE_ROWS, Kernels
+
+_TABLES = ("tile", "direct", "dot", "outer")
+_tables: list[np.ndarray] = []  # jobs hold only their addresses
+
+
+def product_writers(weights: Format) -> Writers:
+    rows = weights._replace(dtype=weights.row_dtype)
+    return {
+        "copy_row": partial(packing.copy_row, rows=rows),
+        "pack_along": partial(packing.pack_along, weights=weights),
+        "pack_across": partial(packing.pack_across, source=weights),
+        "pack_rows": partial(packing.pack_across, source=rows),
+        "add_bias": partial(epilogues.add_bias, weights=weights),
+        "accumulate": partial(epilogues.accumulate, rows=rows),
+        "store_row": partial(epilogues.store, target=rows),
+        "store_weight": partial(epilogues.store, target=weights),
+        **{
+            f"{kind}{height}": partial(tiles.tile, weights=weights, height=height, kind=kind)
+            for kind in ("tile", "direct", "outer")
+            for height in range(1, TILE_ROWS + 1)
+        },
+        **{f"dot{h}": partial(tiles.dot, weights=weights, height=h) for h in range(1, weights.isa.dot_rows + 1)},
+    }
+
+
+def activation_writers(rows: Format, activation: Activation) -> Writers:
+    return {
+        "activate": partial(epilogues.activate, rows=rows, activation=activation),
+        "differentiate": partial(epilogues.differentiate, rows=rows, activation=activation),
+    }
+
+
+@cache
+def products(isa: InstructionSet, row_dtype: object, weight_dtype: object) -> int:
+    """The address of a `Kernels` record."""
+    weights, rows = _format(isa, weight_dtype, row_dtype), _format(isa, row_dtype, row_dtype)
+    code = compiler.load(isa, weights, product_writers(weights))
+    tables = {kind: _keep([code.pop(f"{kind}{h}", 0) for h in range(TILE_ROWS + 1)]) for kind in _TABLES}
+    widened = weights.size == 2 and weights.depth == 1  # streaming would widen the weights again for each tile
+    kernels = Kernels(
+        lanes=isa.lanes,
+        panel=isa.lanes * isa.tile_vectors,
+        depth=weights.depth,
+        unroll=tiles.unroll(weights),
+        dot_rows=isa.dot_rows,
+        block_bytes=isa.block_bytes,
+        row_size=rows.size,
+        weight_size=weights.size,
+        dot_limit=int(__import__("os").environ.get("DL", isa.dot_rows * (2 if widened else 4))),
+        direct_limit=int(__import__("os").environ.get("XL", TILE_ROWS * 2)),
+        dot_prefetches=tiles.dot_prefetches(weights),
+        direct_prefetches=tiles.direct_prefetches(weights),
+        **code,
+        **tables,
+    )
+    return _keep(list(kernels))
+
+
+@cache
+def activations(isa: InstructionSet, row_dtype: object, activation: Activation) -> dict[str, int]:
+    rows = _format(isa, row_dtype, row_dtype)
+    return compiler.load(isa, (rows, activation), activation_writers(rows, activation))
+
+
+def _format(isa: InstructionSet, dtype: object, row_dtype: object) -> Format:
+    return Format(isa, str(dtype).removeprefix("torch."), str(row_dtype).removeprefix("torch."))
+
+
+def _keep(values: list[int]) -> int:
+    table = np.array(values, np.int64)
+    _tables.append(table)
+    return table.ctypes.data

@@ -1,0 +1,64 @@
+"""The instruction sets that the generator targets, and which one this processor runs."""
+
+import os
+from functools import cache
+from typing import NamedTuple
+
+from llvmlite import binding
+
+
+class InstructionSet(NamedTuple):
+    name: str
+    architecture: str
+    features: tuple[str, ...]
+    lanes: int  # float32 values in a vector
+    tile_vectors: int  # a tile is TILE_ROWS rows by this many vectors, and fills the registers
+    dot_rows: int  # rows that the dot form takes at once
+    block_bytes: int  # packed weights; with the next block on its way in, they stay in L2
+    bfloat16: bool = False  # multiplies pairs of bfloat16 in one instruction
+
+
+_AVX2 = ("avx2", "fma", "f16c")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+
+# Best first.
+INSTRUCTION_SETS = {
+    isa.name: isa
+    for isa in (
+        InstructionSet("avx512_bf16", "x86_64", (*_AVX512, "avx512bf16"), 16, 4, 6, 128 << 10, bfloat16=True),
+        InstructionSet("avx512", "x86_64", _AVX512, 16, 4, 6, 128 << 10),
+        InstructionSet("avx2", "x86_64", _AVX2, 8, 2, 3, 64 << 10),
+        InstructionSet("neon", "aarch64", ("neon",), 4, 4, 6, 64 << 10),
+    )
+}
+
+
+def host_architecture() -> str:
+    return str(binding.get_process_triple().split("-")[0].replace("arm64", "aarch64"))
+
+
+@cache
+def host_has(feature: str) -> bool:
+    # Every AArch64 processor has NEON, and LLVM cannot list the features of some.
+    return feature == "neon" or bool(binding.get_host_cpu_features().get(feature))
+
+
+def runnable() -> list[InstructionSet]:
+    native = [isa for isa in INSTRUCTION_SETS.values() if isa.architecture == host_architecture()]
+    return [isa for isa in native if all(map(host_has, isa.features))]
+
+
+@cache
+def selected() -> InstructionSet | None:
+    """The best set that runs here, unless MOIETY_CPU_ISA names another."""
+    choices = {isa.name: isa for isa in runnable()}
+    name = os.environ.get("MOIETY_CPU_ISA", "").lower()
+    if name and name not in choices:
+        raise ValueError(f"MOIETY_CPU_ISA is {name!r}, but this processor runs only: {', '.join(choices)}")
+    return choices[name] if name else next(iter(choices.values()), None)
+
+
+@cache
+def has_amx() -> bool:
+    isa = selected()
+    return isa is not None and isa.bfloat16 and host_has("amx-bf16")

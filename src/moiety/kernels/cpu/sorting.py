@@ -1,0 +1,36 @@
+"""A counting sort of token slots by expert."""
+
+from moiety.kernels.cpu.intrinsics import clear, float32s, int64s, jit
+
+BAD_ID, TOO_MANY = -1, -2
+
+
+@jit
+def sort_slots(ids: int, gates: int, tokens: int, k: int, experts: int, max_rows: int, out: int) -> int:
+    """Fill `out` with offsets [E + 2], tokens [R] and slots [R] in int64, and then gates [R] in float32.
+
+    Returns the number of live rows, or a fault.
+    """
+    # Counts start two places up, so that filling moves each expert's start to its own place.
+    offsets, row_tokens = int64s(out), out + 8 * (experts + 2)
+    row_slots, row_gates = row_tokens + 8 * max_rows, row_tokens + 16 * max_rows
+    clear(out, 8 * (experts + 2))
+    for slot in range(tokens * k):
+        expert = int64s(ids)[slot]
+        if expert < 0 or expert > experts:
+            return BAD_ID
+        if expert < experts:
+            offsets[expert + 2] += 1
+    for expert in range(experts):
+        offsets[expert + 2] += offsets[expert + 1]
+    if offsets[experts + 1] > max_rows:
+        return TOO_MANY
+    for token in range(tokens):
+        for slot in range(token * k, (token + 1) * k):
+            expert = int64s(ids)[slot]
+            if expert < experts:
+                row = offsets[expert + 1]
+                offsets[expert + 1] = row + 1
+                int64s(row_tokens)[row], int64s(row_slots)[row] = token, slot
+                float32s(row_gates)[row] = float32s(gates)[slot]
+    return offsets[experts]

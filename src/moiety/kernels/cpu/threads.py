@@ -1,0 +1,69 @@
+"""The threads that run a job, and the memory that they work in.
+
+Jobs run on torch's own OpenMP team. A second pool would compete with that team, which spins between operators.
+Numba's threading layers are never started, so it does not matter which of them a platform has.
+"""
+
+import ctypes
+import os
+import threading
+from array import array
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from moiety.kernels.cpu.memory import allocate
+
+FIRST_WORKSPACE = 8 << 20
+KEPT_PER_THREAD = 24 << 20
+
+_Worker = ctypes.CFUNCTYPE(None, ctypes.c_int64)
+
+
+def _find_openmp() -> int:
+    start = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    return ctypes.cast(start, ctypes.c_void_p).value or 0
+
+
+@ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
+def _python_team(worker: int, workspace: int, threads: int, flags: int) -> None:
+    """GOMP_parallel, for a torch without it, and for a forked child, where it would wait for threads that are gone."""
+    run = _Worker(worker)
+    others = [_local.pool.submit(run, workspace) for _ in range(threads - 1)]
+    run(workspace)
+    for other in others:
+        other.result()
+
+
+class _Local(threading.local):
+    """Each calling thread has its own, so calls share nothing."""
+
+    def __init__(self) -> None:
+        self.pool = ThreadPoolExecutor(os.cpu_count())
+        self.workspace = allocate((FIRST_WORKSPACE,), torch.uint8)
+
+
+_PYTHON_TEAM = ctypes.cast(_python_team, ctypes.c_void_p).value or 0
+_local, _parallel = _Local(), _find_openmp() or _PYTHON_TEAM
+
+
+def _after_fork() -> None:
+    global _local, _parallel
+    _local, _parallel = _Local(), _PYTHON_TEAM
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def run(start, worker: int, fields: tuple[int, ...]) -> int:
+    """Run a job, given every field after its `Team`."""
+    workspace, threads = _local.workspace, torch.get_num_threads()
+    while True:
+        job = array("q", (_parallel, threads, workspace.data_ptr(), workspace.numel(), *fields))
+        result = start(job.buffer_info()[0], worker)
+        if result <= 0:
+            return result
+        workspace = allocate((result * 5 // 4,), torch.uint8)
+        if result <= KEPT_PER_THREAD * threads:
+            _local.workspace = workspace
