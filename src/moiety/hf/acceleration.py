@@ -1,0 +1,95 @@
+"""`accelerate`: finding a model's experts and dense layers, and putting them on the kernels."""
+
+import re
+import warnings
+from collections.abc import Iterator
+from typing import TypeVar
+
+from torch import nn
+
+from moiety.hf.attention import steer_attention
+from moiety.hf.dense import DenseLinear
+from moiety.hf.experts import ORIGINAL, HookedExperts, uses_hook
+from moiety.hf.families import SwitchExperts, family_mixin
+from moiety.hf.gates import rule_holds
+from moiety.hf.swap import Swapped, is_wrapped, swap
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_ROUTER_ATTRIBUTE = re.compile(r"^gate$|router")
+_ROUTER_CLASS = re.compile(r"Router|Gating|(MoE|Moe|TopK)Gate")
+_EXPERTS_CLASS = re.compile(r"(?<!Shared)Experts$|^DogeCDMoE$")
+
+
+def accelerate(model: Model) -> Model:
+    """Run the experts of a transformers model, and on the CPU its dense layers, on Moiety's kernels.
+
+    Works in place, leaves the parameters and the config as they are, and returns the model. Each call of a layer
+    decides afresh, and runs the layer's own code where no kernel is tuned; `layer_paths` tells which.
+    Raises ValueError if the model has no experts that Moiety can run.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"model must be a torch.nn.Module; got {type(model).__name__}. To load by name, use moiety.load"
+        )
+    unsupported = check_experts(model)
+    if unsupported:
+        warnings.warn(f"Moiety cannot run {unsupported}, which will keep running as before", stacklevel=2)
+    for _, module, mixin in list(_layers(model)):
+        if mixin is not None and not isinstance(module, Swapped):
+            swap(module, mixin)
+        if isinstance(module, HookedExperts):
+            module._may_fuse = rule_holds(module)
+    for module in model.modules():
+        steer_attention(module)
+    return model
+
+
+def layer_paths(model: nn.Module) -> dict[str, str]:
+    """What each experts module and linear layer would run now, by name: "fused", "grouped", "dense" or "original"."""
+    return {
+        name: module.path() if isinstance(module, Swapped) and not is_wrapped(module) else ORIGINAL
+        for name, module, _ in _layers(model)
+    }
+
+
+def check_experts(model: nn.Module) -> str:
+    """Raise unless some experts can be accelerated. Returns the names of the experts classes that cannot."""
+    experts = [(module, mixin) for _, module, mixin in _layers(model) if not isinstance(module, nn.Linear)]
+    unsupported = ", ".join(sorted({type(module).__name__ for module, mixin in experts if mixin is None}))
+    if not experts:
+        raise ValueError(f"{type(model).__name__} has no experts: it is not a Mixture-of-Experts model")
+    if not any(mixin for _, mixin in experts):
+        raise ValueError(f"Moiety cannot run {unsupported}, the experts of {type(model).__name__}")
+    return unsupported
+
+
+def _layers(
+    module: nn.Module, name: str = "", in_router: bool = False, covered: bool = False
+) -> Iterator[tuple[str, nn.Module, type[Swapped] | None]]:
+    """Each experts module and linear layer, with its mixin, or None if it is to be left alone."""
+    # A router keeps torch's product, because another rounding would choose other experts near a tie.
+    in_router = in_router or bool(
+        _ROUTER_ATTRIBUTE.search(name.rpartition(".")[2]) or _ROUTER_CLASS.search(type(module).__name__)
+    )
+    mixin = _mixin(module)
+    if isinstance(module, nn.Linear):
+        yield name, module, None if in_router else mixin
+    elif mixin is not None or (not covered and _looks_like_experts(module)):
+        yield name, module, mixin
+        covered = True
+    if mixin is not SwitchExperts:  # its linear layers are the experts
+        for child_name, child in module.named_children():
+            yield from _layers(child, f"{name}.{child_name}" if name else child_name, in_router, covered)
+
+
+def _mixin(module: nn.Module) -> type[Swapped] | None:
+    if isinstance(module, Swapped):
+        return next(cls for cls in type(module).__mro__ if Swapped in cls.__bases__)
+    if type(module) is nn.Linear:
+        return DenseLinear
+    return HookedExperts if uses_hook(module) else family_mixin(module)
+
+
+def _looks_like_experts(module: nn.Module) -> bool:
+    return any(_EXPERTS_CLASS.search(cls.__name__) for cls in type(module).__mro__)

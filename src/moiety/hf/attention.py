@@ -1,0 +1,145 @@
+"""Steering attention around the slow cases of torch's CPU kernels.
+
+transformers picks the function by a name in the config, which several models can share. So each attention module
+gets a view of the config that names our function, and the config itself stays as it is.
+"""
+
+import inspect
+import sys
+from collections.abc import Callable
+from copy import deepcopy
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+_NARROW = (torch.bfloat16, torch.float16)
+# The narrow types that torch has fast products for here. Without them it runs up to a hundred times slower.
+_NATIVE = {
+    torch.bfloat16: torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported(),
+    torch.float16: torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_fp16_supported(),
+}
+# Below this many queries, widening the cached keys and values costs more than it saves.
+_MANY_QUERIES = 16
+
+
+class ConfigView:
+    """Reads and writes a config, but renames the attention implementations that we wrap."""
+
+    def __init__(self, config: PreTrainedConfig, names: dict[str, str]) -> None:
+        self.__dict__.update(_config=config, _names=names)
+
+    @property
+    def _attn_implementation(self) -> str:
+        name = self._config._attn_implementation
+        return self._names.get(name, name)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__dict__["_config"], name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._config, name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ConfigView, (self._config, self._names)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ConfigView":
+        return ConfigView(deepcopy(self._config, memo), self._names)
+
+
+def steer_attention(module: Any) -> None:
+    """Does nothing unless the module is an attention layer that finds its function in transformers' table."""
+    config = vars(module).get("config")
+    if isinstance(config, PreTrainedConfig) and not isinstance(module, PreTrainedModel):
+        names = _wrappable(type(module))
+        if names:
+            module.config = ConfigView(config, names)
+
+
+@cache
+def _wrappable(cls: type[nn.Module]) -> dict[str, str]:
+    if not cls.__module__.startswith("transformers.models."):
+        return {}
+    forward = inspect.unwrap(cls.forward)
+    used = forward.__code__.co_names
+    if (
+        "ALL_ATTENTION_FUNCTIONS" not in used
+        or forward.__globals__["ALL_ATTENTION_FUNCTIONS"] is not ALL_ATTENTION_FUNCTIONS
+    ):
+        return {}
+    try:
+        source = inspect.getsource(forward)
+    except OSError:
+        return {}
+    if '"sdpa"' in source or '"eager"' in source:  # it branches on the name
+        return {}
+    has_eager = "eager_attention_forward" in used and forward.__module__ == cls.__module__
+    return {name: f"moiety_{name}" for name in (("sdpa", "eager") if has_eager else ("sdpa",))}
+
+
+def _sdpa(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
+    """query is [batch, heads, queries, width]; key and value may have fewer heads."""
+    own = ALL_ATTENTION_FUNCTIONS["sdpa"]
+    if not query.is_cpu or query.dtype not in _NARROW:
+        return own(module, query, key, value, attention_mask, **options)
+    if not _NATIVE[query.dtype] and (
+        query.dtype == torch.float16 or query.requires_grad or query.shape[2] >= _MANY_QUERIES
+    ):
+        return _in_float32(own, module, query, key, value, attention_mask, options)
+    if query.shape[2] == 1 and _is_plain_step(query, key, attention_mask, options):
+        return _one_query(query, key, value, attention_mask, options.get("scaling")), None
+    return own(module, query, key, value, attention_mask, **options)
+
+
+_HARMLESS = frozenset(
+    {"scaling", "is_causal", "sliding_window", "position_ids", "cache_position", "use_cache", "output_router_logits"}
+)
+
+
+def _is_plain_step(query: Tensor, key: Tensor, mask: Tensor | None, options: dict[str, Any]) -> bool:
+    """Whether the call asks for nothing but a scale and a mask that all heads share."""
+    for name, value in options.items():
+        if name not in _HARMLESS and value is not None and (isinstance(value, Tensor) or value):
+            return False
+    return query.shape[0] == key.shape[0] and (mask is None or mask.shape[1:] == (1, 1, key.shape[2]))
+
+
+def _one_query(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
+    """torch is seven times slower on one narrow row than on two, so the heads that share keys become rows."""
+    batch, heads, _, width = query.shape
+    sharing = heads // key.shape[1]
+    rows = query.reshape(batch, -1, sharing, width)
+    if sharing == 1:
+        rows = rows.repeat(1, 1, 2, 1)
+    y = nn.functional.scaled_dot_product_attention(rows, key, value, mask, scale=scale)
+    return (y[:, :, :1] if sharing == 1 else y).reshape(batch, 1, heads, -1).contiguous()
+
+
+def _eager(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *more: Any, **options: Any
+) -> Any:
+    own = sys.modules[type(module).__module__].eager_attention_forward
+    if query.is_cpu and query.dtype in _NARROW and not _NATIVE[query.dtype] and not more:
+        return _in_float32(own, module, query, key, value, attention_mask, options)
+    return own(module, query, key, value, attention_mask, *more, **options)
+
+
+def _in_float32(
+    own: Callable[..., Any], module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: dict[str, Any]
+) -> tuple[Tensor, Tensor | None]:
+    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else query.dtype
+    with torch.autocast("cpu", enabled=False):
+        options = {name: _widened(option) for name, option in options.items()}
+        y, weights = own(module, query.float(), key.float(), value.float(), _widened(mask), **options)
+    return y.to(dtype), None if weights is None else weights.to(dtype)
+
+
+def _widened(value: Any) -> Any:
+    return value.float() if isinstance(value, Tensor) and value.dtype in _NARROW else value
+
+
+AttentionInterface.register("moiety_sdpa", _sdpa)
+AttentionInterface.register("moiety_eager", _eager)

@@ -1,0 +1,89 @@
+"""A layer's experts in one form for every family, and the mixin for the families that use transformers' hook."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+from moiety.hf.gates import known_gate
+from moiety.hf.swap import Swapped, kernels_serve
+from moiety.kernels import Activation, Weight, expert_ffn, group_by_expert, grouped_linear
+
+FUSED, GROUPED, ORIGINAL = "fused", "grouped", "original"
+
+
+class ExpertBank(NamedTuple):
+    """Views of a module's weights. One is built for each call, so it never holds a parameter that was replaced."""
+
+    count: int
+    w_up: Weight  # [E, 2n or n, d]
+    w_down: Weight  # [E, d, n]
+    activation: Activation | Callable[[Tensor], Tensor]
+    b_up: Tensor | None = None
+    b_down: Tensor | None = None
+    norm: Callable[[Tensor, Tensor], Tensor] | None = None  # of the outputs and their experts' ids, before the gates
+
+    def __call__(self, x: Tensor, expert_ids: Tensor, gates: Tensor) -> Tensor:
+        """[T, d], [T, k], [T, k] -> [T, d], in x's dtype even under autocast, as in transformers."""
+        count, w_up, w_down, activation, b_up, b_down, norm = self
+        if norm is None and isinstance(activation, Activation):
+            y = expert_ffn(x, expert_ids, gates, w_up, w_down, activation, b_up, b_down)
+        else:
+            grouping = group_by_expert(expert_ids, count)
+            hidden = activation(grouped_linear(grouping.gather(x), w_up, grouping, b_up))
+            outputs = grouped_linear(hidden, w_down, grouping, b_down)
+            if norm is not None:
+                outputs = norm(outputs, grouping.expert_ids.clamp(max=count - 1))  # spare rows are never summed
+            y = grouping.combine(outputs, gates)
+        return y if y.dtype == x.dtype else y.to(x.dtype)
+
+
+def path_of(bank: ExpertBank | None) -> str:
+    if bank is None:
+        return ORIGINAL
+    return FUSED if bank.norm is None and isinstance(bank.activation, Activation) else GROUPED
+
+
+def uses_hook(module: nn.Module) -> bool:
+    """Whether `forward` is transformers' dispatch to its table of full-precision experts, and nothing more."""
+    forward = type(module).forward
+    return (
+        hasattr(module, "has_gate")
+        and inspect.isfunction(forward)
+        and inspect.getclosurevars(forward).nonlocals.get("experts_interface") is ALL_EXPERTS_FUNCTIONS
+    )
+
+
+class HookedExperts(Swapped):
+    """Experts with the layout and the call that `use_experts_implementation` prescribes."""
+
+    _may_fuse: bool
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        routed = args
+        if kwargs:  # the families disagree on the names
+            routed = inspect.signature(super().forward).bind(*args, **kwargs).args
+        bank = _bank(self, routed[0]) if len(routed) == 3 and routed[0].dim() == 2 else None
+        return super().forward(*args, **kwargs) if bank is None else bank(*routed)
+
+    def path(self) -> str:
+        return path_of(_bank(self, self.down_proj))
+
+
+def _bank(module: Any, x: Any) -> ExpertBank | None:
+    settings, gated = module.__dict__, module.has_gate
+    w_up, w_down = module.gate_up_proj if gated else module.up_proj, module.down_proj
+    if settings.get("_is_expert_parallel") or not (kernels_serve(x, w_up) and kernels_serve(x, w_down)):
+        return None
+    if module.is_transposed:
+        w_up, w_down = w_up.mT, w_down.mT
+    b_up = b_down = None
+    if module.has_bias:
+        b_up, b_down = module.gate_up_proj_bias if gated else module.up_proj_bias, module.down_proj_bias
+    activation = known_gate(module) if module._may_fuse else None
+    if activation is None:
+        activation = module._apply_gate if gated else module.act_fn
+    norm = module._apply_post_expert_norm if settings.get("has_post_expert_norm") else None
+    return ExpertBank(w_up.shape[0], w_up, w_down, activation, b_up, b_down, norm)

@@ -1,0 +1,174 @@
+"""The families whose experts do not use transformers' hook.
+
+These mixins read the weights of child modules without calling them, so they step aside whenever a child has been
+wrapped (as by an adapter) or given a hook.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from moiety.hf.experts import GROUPED, ORIGINAL, ExpertBank, path_of
+from moiety.hf.gates import plain_activation
+from moiety.hf.swap import Swapped, is_unobserved, kernels_serve
+from moiety.kernels import PerExpert, group_by_expert, grouped_linear
+
+
+class Llama4Block(Swapped):
+    """transformers runs every expert on every token, with the input scaled by a score that is mostly zero."""
+
+    experts: Any
+    router: Any
+    shared_expert: nn.Module
+
+    def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+        bank = self._bank(hidden_states)
+        if bank is None:
+            return super().forward(hidden_states)
+        x = hidden_states.flatten(0, -2)
+        scores, logits = self.router(x)
+        gates, expert_ids = scores.topk(self.router.top_k)
+        # The gate scales the input, so each slot is a token of its own.
+        slots = (x[:, None] * gates[..., None]).flatten(0, 1)
+        outputs = bank(slots, expert_ids.reshape(-1, 1), gates.new_ones(slots.shape[0], 1))
+        shared = self.shared_expert(x)
+        return shared + outputs.unflatten(0, gates.shape).sum(1).to(shared.dtype), logits
+
+    def path(self) -> str:
+        return path_of(self._bank(next(self.experts.parameters())))
+
+    def _bank(self, x: Tensor) -> ExpertBank | None:
+        experts = self.experts
+        if not (_is_stock(experts, "Llama4TextExperts") and hasattr(self.router, "top_k")):
+            return None
+        w_up, w_down = experts.gate_up_proj, experts.down_proj
+        if not (kernels_serve(x, w_up) and kernels_serve(x, w_down)):
+            return None
+        activation = plain_activation(experts.act_fn, gated=True) or partial(_gate, experts.act_fn)
+        return ExpertBank(w_up.shape[0], w_up.mT, w_down.mT, activation)
+
+
+class SwitchExperts(Swapped):
+    """One module for each expert. The router has already applied capacity, by clearing a token's one-hot row."""
+
+    def forward(self, hidden_states: Tensor, selected_experts: Tensor, routing_weights: Tensor) -> Tensor:
+        bank = None
+        if selected_experts.shape[1:] == (1, len(self._modules)):
+            # Only the chosen experts take part, so that the others get no gradient and an optimizer skips them.
+            chosen = selected_experts.flatten(0, 1).any(0).nonzero().flatten()
+            bank = _switch_bank([self._modules[f"expert_{e}"] for e in chosen.tolist()], hidden_states)
+        if bank is None:
+            return super().forward(hidden_states, selected_experts, routing_weights)
+        routed, expert_ids = selected_experts[..., chosen].max(-1)
+        return bank(hidden_states, expert_ids.masked_fill(routed == 0, bank.count), routing_weights)
+
+    def path(self) -> str:
+        return path_of(_switch_bank(list(self.children()), next(self.parameters())))
+
+
+def _switch_bank(experts: Sequence[Any], x: Tensor) -> ExpertBank | None:
+    if not experts or not all(_is_stock_switch_expert(expert, experts[0], x) for expert in experts):
+        return None
+    act, dropout = experts[0].act, experts[0].dropout
+    fused = plain_activation(act, gated=False)
+    if fused is None and next(act.parameters(), None) is not None:
+        return None  # each expert has learnt its own function
+    activation = fused if fused is not None and not _drop_rate(dropout) else lambda pre: dropout(act(pre))
+    w_up, w_down = PerExpert(e.wi.weight for e in experts), PerExpert(e.wo.weight for e in experts)
+    return ExpertBank(len(experts), w_up, w_down, activation)
+
+
+def _is_stock_switch_expert(expert: Any, first: Any, x: Tensor) -> bool:
+    return (
+        _is_stock(expert, "SwitchTransformersDenseActDense")
+        and all(is_unobserved(child) for child in expert.children())
+        and all(
+            type(layer) is nn.Linear
+            and layer.bias is None
+            and kernels_serve(x, layer.weight)
+            and (layer.weight.shape, layer.weight.stride()) == (like.weight.shape, like.weight.stride())
+            for layer, like in ((expert.wi, first.wi), (expert.wo, first.wo))
+        )
+        and type(expert.act) is type(first.act)
+        and type(expert.dropout) is nn.Dropout
+        and _drop_rate(expert.dropout) == _drop_rate(first.dropout)
+    )
+
+
+def _drop_rate(dropout: nn.Dropout) -> float:
+    return dropout.p if dropout.training else 0.0
+
+
+class DbrxExperts(Swapped):
+    """The gate and up projections are separate parameters, each [E * n, d]."""
+
+    mlp: Any
+    num_experts: int
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        if not self._is_served(hidden_states):
+            return super().forward(hidden_states, top_k_index, top_k_weights)
+        mlp, x = self.mlp, hidden_states.flatten(0, -2)
+        w_gate, w_up, w_down = (weight.unflatten(0, (self.num_experts, -1)) for weight in (mlp.w1, mlp.v1, mlp.w2))
+        grouping = group_by_expert(top_k_index, self.num_experts)
+        rows = grouping.gather(x)
+        hidden = mlp.activation_fn(grouped_linear(rows, w_gate, grouping)) * grouped_linear(rows, w_up, grouping)
+        y = grouping.combine(grouped_linear(hidden, w_down.mT, grouping), top_k_weights)
+        return y.to(x.dtype).view(hidden_states.shape[0], -1, x.shape[1])
+
+    def path(self) -> str:
+        return GROUPED if self._is_served(next(self.parameters())) else ORIGINAL
+
+    def _is_served(self, x: Tensor) -> bool:
+        mlp = self.mlp
+        return _is_stock(mlp, "DbrxExpertGLU") and all(
+            kernels_serve(x, weight) and weight.shape[1] == x.shape[-1] for weight in (mlp.w1, mlp.v1, mlp.w2)
+        )
+
+
+class JetMoeExperts(Swapped):
+    """One product, over rows that arrive sorted by expert."""
+
+    weight: Tensor
+
+    def forward(self, inputs: Tensor, expert_size: list[int]) -> Tensor:
+        if not kernels_serve(inputs, self.weight):
+            return super().forward(inputs, expert_size)
+        expert_ids = torch.repeat_interleave(torch.tensor(expert_size, device=inputs.device))
+        return grouped_linear(inputs, self.weight, group_by_expert(expert_ids[:, None], len(expert_size)))
+
+    def path(self) -> str:
+        return GROUPED if kernels_serve(self.weight, self.weight) else ORIGINAL
+
+
+_MIXINS: dict[str, type[Swapped]] = {
+    "Llama4TextMoe": Llama4Block,
+    "SwitchTransformersExperts": SwitchExperts,
+    "DbrxExperts": DbrxExperts,
+    "JetMoeParallelExperts": JetMoeExperts,
+}
+
+
+def family_mixin(module: nn.Module) -> type[Swapped] | None:
+    """The mixin for a module that runs the stock `forward` of one of these families."""
+    return _MIXINS.get(_forward_owner(module))
+
+
+def _forward_owner(module: nn.Module) -> str:
+    """The name of the transformers class whose `forward` the module has; empty for anyone else's."""
+    for cls in type(module).__mro__:
+        if "forward" in cls.__dict__:
+            return cls.__name__ if cls.__module__.startswith("transformers.models.") else ""
+    return ""
+
+
+def _is_stock(module: nn.Module, class_name: str) -> bool:
+    return _forward_owner(module) == class_name and is_unobserved(module)
+
+
+def _gate(act_fn: nn.Module, pre: Tensor) -> Tensor:
+    gate, up = pre.chunk(2, -1)
+    return act_fn(gate) * up
