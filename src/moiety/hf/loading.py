@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import transformers
-from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, StrictDataclassError
 from huggingface_hub.utils import validate_repo_id
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
@@ -35,47 +35,65 @@ def load(
     """
     if weights is not None:
         raise ValueError(f"weights must be None, which keeps the checkpoint's own; got {weights!r}")
-    if dtype is not None and dtype not in (*_DTYPES, *_DTYPES.values()):
-        raise ValueError(f"dtype must be one of {', '.join(_DTYPES)}; got {dtype!r}")
-    devices = _candidate_devices(device)
-    name = os.path.expanduser(name_or_folder)
-    config = load_config(name)
-    model_class = _model_class(config)
-    dtype = _DTYPES[dtype] if isinstance(dtype, str) else dtype or config.dtype
-
-    with torch.device("meta"):
-        # With no dtype on record, transformers takes that of the weights: assume the smaller.
-        skeleton = model_class._from_config(deepcopy(config), dtype=dtype or torch.bfloat16)
-    try:
-        check_experts(skeleton)
-    except ValueError as error:
-        raise ValueError(f"{name}: {error}") from None
-    device = _first_that_fits(name, sum(parameter.nbytes for parameter in skeleton.parameters()), devices)
-    _check_safetensors(name, config)
-
-    try:
-        model, report = model_class.from_pretrained(
-            name,
-            config=config,
-            dtype=dtype or "auto",
-            device_map=None if device.type == "cpu" else device,
-            use_safetensors=True,
-            trust_remote_code=False,
-            ignore_mismatched_sizes=True,  # to name them below
-            output_loading_info=True,
-        )
-    except SafetensorError as error:
-        raise OSError(f"{name} has a damaged weights file: {error}") from error
-    # transformers would fill these with random numbers.
-    unfilled = sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
-    if unfilled:
-        raise ValueError(f"{name} lacks {len(unfilled)} weights of the shapes in its config, such as {unfilled[0]}")
-    return accelerate(model)
+    return Checkpoint(name_or_folder, dtype, device).load_model()
 
 
-def load_config(name_or_folder: Source) -> PreTrainedConfig:
-    """The config alone, without the settings by which it could name code to download."""
-    name = os.path.expanduser(name_or_folder)
+class Checkpoint:
+    """A model that Moiety can run and that fits the device, as far as its config tells. No weights are read yet."""
+
+    def __init__(
+        self, name_or_folder: Source, dtype: torch.dtype | str | None = None, device: torch.device | str = "cpu"
+    ) -> None:
+        if dtype is not None and dtype not in (*_DTYPES, *_DTYPES.values()):
+            raise ValueError(f"dtype must be one of {', '.join(_DTYPES)}; got {dtype!r}")
+        devices = _candidate_devices(device)
+        self.name = os.path.expanduser(name_or_folder)
+        self.config = _load_config(self.name)
+        self.model_class = _model_class(self.config)
+        self.dtype = _DTYPES[dtype] if isinstance(dtype, str) else dtype or self.config.dtype
+        with torch.device("meta"):
+            # With no dtype on record, transformers takes that of the weights: assume the smaller.
+            skeleton = self.model_class._from_config(deepcopy(self.config), dtype=self.dtype or torch.bfloat16)
+        try:
+            check_experts(skeleton)
+        except ValueError as error:
+            raise ValueError(f"{self.name}: {error}") from None
+        self.device = _first_that_fits(self.name, sum(weight.nbytes for weight in skeleton.parameters()), devices)
+
+    def load_model(self) -> PreTrainedModel:
+        _check_safetensors(self.name, self.config)
+        try:
+            model, report = self.model_class.from_pretrained(
+                self.name,
+                config=self.config,
+                dtype=self.dtype or "auto",
+                device_map=None if self.device.type == "cpu" else self.device,
+                use_safetensors=True,
+                trust_remote_code=False,
+                ignore_mismatched_sizes=True,  # to name them below
+                output_loading_info=True,
+            )
+        except SafetensorError as error:
+            raise OSError(f"{self.name} has a damaged weights file: {error}") from error
+        # transformers would fill these with random numbers.
+        unfilled = sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
+        if unfilled:
+            others = f" and {len(unfilled) - 1} more" if len(unfilled) > 1 else ""
+            raise ValueError(f"{self.name} has no weights of the shape that its config asks for {unfilled[0]}{others}")
+        return accelerate(model)
+
+    def load_tokenizer(self) -> PreTrainedTokenizerBase:
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(self.name, config=self.config, trust_remote_code=False)
+        except (OSError, ValueError, TypeError) as error:
+            raise OSError(f"{self.name} has no tokenizer that loads: {error}") from error
+        # Without its files, a tokenizer still loads, with little but its special tokens.
+        if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+            raise OSError(f"{self.name} has no tokenizer files")
+        return tokenizer
+
+
+def _load_config(name: str) -> PreTrainedConfig:
     try:
         settings = json.loads(Path(_config_file(name)).read_bytes())
     except (json.JSONDecodeError, UnicodeDecodeError) as error:
@@ -86,21 +104,12 @@ def load_config(name_or_folder: Source) -> PreTrainedConfig:
             f"{name} has the model type {kind!r}, which transformers {transformers.__version__} does not know, "
             "and Moiety runs no code from a checkpoint"
         )
-    config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-    config._attn_implementation = config._experts_implementation = None
-    return config
-
-
-def load_tokenizer(name_or_folder: Source) -> PreTrainedTokenizerBase:
-    name = os.path.expanduser(name_or_folder)
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError, TypeError) as error:
-        raise OSError(f"{name} has no tokenizer that loads: {error}") from error
-    # Without its files, a tokenizer still loads, with nothing but its special tokens.
-    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
-        raise OSError(f"{name} has no tokenizer files")
-    return tokenizer
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except StrictDataclassError as error:
+        raise ValueError(f"{name}: {CONFIG_NAME} has a bad setting: {error}") from error
+    config._attn_implementation = config._experts_implementation = None  # these can name code on the hub
+    return config
 
 
 def _config_file(name: str) -> str:

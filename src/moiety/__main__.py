@@ -1,0 +1,3 @@
+from moiety.cli import main
+
+main()

@@ -1,0 +1,133 @@
+"""`moiety generate`"""
+
+import codecs
+import json
+import sys
+from contextlib import suppress
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from moiety.cli.errors import report
+from moiety.cli.terminal import note, write
+
+if TYPE_CHECKING:
+    from moiety.inference import Chat, Reply
+
+_SAMPLING = "Sampling (the model's own settings unless given)"
+_STOPS = {
+    "end": "",
+    "max_new_tokens": "; stopped at --max-new-tokens",
+    "context": "; stopped at the end of the context",
+    "interrupted": "; interrupted",
+}
+
+
+def generate(
+    model: Annotated[str, Argument(metavar="MODEL", help="A name on the Hugging Face hub, or a folder.")],
+    prompt: Annotated[
+        str | None, Argument(metavar="[PROMPT]", help="Without one, reads standard input, or chats on a terminal.")
+    ] = None,
+    system: Annotated[str | None, Option(help="A system message.")] = None,
+    raw: Annotated[bool, Option("--raw", help="Continue the text, without the chat template.")] = False,
+    max_new_tokens: Annotated[int, Option("--max-new-tokens", "-n", help="The longest reply.")] = 512,
+    temperature: Annotated[float | None, Option(help="0 is greedy.", rich_help_panel=_SAMPLING)] = None,
+    top_k: Annotated[int | None, Option(help="Keep the k likeliest tokens.", rich_help_panel=_SAMPLING)] = None,
+    top_p: Annotated[
+        float | None, Option(help="Keep the likeliest tokens that sum to p.", rich_help_panel=_SAMPLING)
+    ] = None,
+    min_p: Annotated[
+        float | None, Option(help="Drop tokens below this share of the likeliest.", rich_help_panel=_SAMPLING)
+    ] = None,
+    repetition_penalty: Annotated[
+        float | None, Option(help="Above 1, discourages repeats.", rich_help_panel=_SAMPLING)
+    ] = None,
+    seed: Annotated[int | None, Option(help="Makes sampling repeatable.", rich_help_panel=_SAMPLING)] = None,
+    dtype: Annotated[str | None, Option(help="bfloat16, float16 or float32; the checkpoint's unless given.")] = None,
+    device: Annotated[str, Option(help="cpu, cuda, cuda:1, ...; auto takes the GPU if the model fits it.")] = "auto",
+    as_json: Annotated[bool, Option("--json", help="Print each reply and its figures as a line of JSON.")] = False,
+) -> None:
+    """Answer a prompt, or chat, with a Mixture-of-Experts model.
+
+    Example: moiety generate ibm-granite/granite-3.1-1b-a400m-instruct "Why is the sky blue?"
+    """
+    if prompt == "-" or (prompt is None and not _has_keyboard()):
+        prompt = _read_input()
+    if prompt is not None and not prompt.strip():
+        raise ValueError("the prompt is empty")
+
+    from transformers.utils import logging
+
+    from moiety.hf.loading import Checkpoint
+    from moiety.inference import Chat, Prompts, Sampling
+
+    logging.set_verbosity_error()
+    if not sys.stderr.isatty():
+        logging.disable_progress_bar()
+    sampling = Sampling(max_new_tokens, temperature, top_k, top_p, min_p, repetition_penalty, seed)
+    checkpoint = Checkpoint(model, dtype, device)
+    if not checkpoint.model_class.can_generate():
+        raise ValueError(f"{model} is a {checkpoint.model_class.__name__}, which does not generate text")
+    prompts = Prompts(checkpoint.load_tokenizer(), checkpoint.config, system, raw)
+    if prompt is not None:
+        prompts.encode(prompt)  # refuse it before waiting for the weights
+    chat = Chat(checkpoint.load_model(), prompts, sampling)
+    if prompt is None:
+        _converse(chat, as_json)
+    elif _answer(chat, prompt, as_json).stop == "interrupted":
+        raise KeyboardInterrupt
+
+
+def _has_keyboard() -> bool:
+    return sys.stdin is not None and sys.stdin.isatty()
+
+
+def _read_input() -> str:
+    data = b"" if sys.stdin is None else sys.stdin.buffer.read()
+    try:
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError("standard input is not UTF-8 text") from None
+    return text.replace("\r\n", "\n").removesuffix("\n")
+
+
+def _converse(chat: "Chat", as_json: bool) -> None:
+    if sys.stdout.isatty():
+        with suppress(ImportError):  # Windows edits lines by itself
+            import readline  # noqa: F401
+    note("Ctrl-C stops a reply, and Ctrl-D leaves.")
+    if not chat.prompts.is_chat:
+        note("There is no chat template, so the model continues each line on its own.")
+    while True:
+        try:
+            text = _ask("> ")
+        except EOFError:
+            note("")
+            return
+        if text.strip():
+            try:
+                _answer(chat, text, as_json)
+            except ValueError as error:  # one bad turn need not cost the conversation
+                report(error)
+
+
+def _ask(marker: str) -> str:
+    if sys.stdout.isatty():
+        return input(marker)
+    print(marker, end="", file=sys.stderr, flush=True)
+    return input()
+
+
+def _answer(chat: "Chat", text: str, as_json: bool) -> "Reply":
+    reply = chat.reply(text) if as_json else chat.reply(text, write)
+    device = chat.model.device
+    write(json.dumps(asdict(reply) | {"device": str(device)}) + "\n" if as_json else "\n")
+    if reply.forgotten_turns:
+        note(f"To fit the context, the oldest turns were forgotten: {reply.forgotten_turns}.")
+    first = "" if reply.seconds_to_first_token is None else f" in {reply.seconds_to_first_token:.2f} s"
+    rate = "" if reply.tokens_per_second is None else f" at {reply.tokens_per_second:.1f} tokens/s"
+    note(
+        f"prompt: {reply.prompt_tokens} tokens{first}; reply: {reply.new_tokens} tokens{rate} on {device}{_STOPS[reply.stop]}"
+    )
+    return reply

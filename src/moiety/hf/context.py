@@ -1,0 +1,46 @@
+"""How many tokens a model can see, and keeping their keys and values from one generation to the next."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from transformers import PreTrainedConfig
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+
+
+def context_length(config: PreTrainedConfig) -> int | None:
+    """None for a model with no bound on positions."""
+    text = config.get_text_config()
+    length = getattr(text, "max_position_embeddings", None)
+    rope = getattr(text, "rope_parameters", None) or {}
+    stretched = int((rope.get("original_max_position_embeddings") or 0) * (rope.get("factor") or 0))
+    return max(length, stretched) if length and rope.get("rope_type") == "yarn" else length
+
+
+class PrefixCache:
+    """The last generation's cache, so that a chat does not compute all its earlier turns again."""
+
+    def __init__(self) -> None:
+        self._cache: DynamicCache | None = None
+        self._tokens: list[int] = []
+
+    def keep(self, output: Mapping[str, Any]) -> None:
+        """Takes the result of `generate(..., return_dict_in_generate=True)`."""
+        self._cache = next((value for value in output.values() if type(value) is DynamicCache), None)
+        self._tokens = output["sequences"][0].tolist()
+
+    def take(self, prompt: list[int]) -> dict[str, Any]:
+        """Arguments for `generate`. The cache is given up, since an interrupted call leaves it half updated."""
+        cache, self._cache = self._cache, None
+        if cache is None:
+            return {}
+        held = cache.get_seq_length()
+        # At least one token has to pass through the model.
+        limit = min(held, len(prompt) - 1)
+        shared = next((i for i in range(limit) if prompt[i] != self._tokens[i]), limit)
+        # A sliding window can go on but not back. Recurrent and compressed states are left alone altogether.
+        usable = (DynamicLayer, DynamicSlidingWindowLayer) if shared == held else (DynamicLayer,)
+        if shared == 0 or any(type(layer) not in usable for layer in cache.layers):
+            return {}
+        if shared < held:
+            cache.crop(shared - held)
+        return {"past_key_values": cache}

@@ -1,0 +1,88 @@
+"""A conversation with a model, or a single answer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Literal
+
+import torch
+from transformers import PreTrainedModel
+
+from moiety.hf.context import PrefixCache
+from moiety.inference.prompts import Prompts, Turn
+from moiety.inference.sampling import Sampling
+from moiety.inference.streaming import TextStream
+
+Stop = Literal["end", "max_new_tokens", "context", "interrupted"]
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    stop: Stop
+    prompt_tokens: int
+    new_tokens: int
+    seconds_to_first_token: float | None
+    tokens_per_second: float | None  # from the first token to the last, so None for a single token
+    forgotten_turns: int
+
+
+class Chat:
+    def __init__(self, model: PreTrainedModel, prompts: Prompts, sampling: Sampling) -> None:
+        self.model, self.prompts, self.sampling = model, prompts, sampling
+        self.turns: list[Turn] = []
+        self._cache = PrefixCache()
+        self._replies = 0
+
+    def reply(self, text: str, write: Callable[[str], object] = lambda piece: None) -> Reply:
+        """Answer the text, passing each piece to `write` as it comes. Ctrl-C ends the answer and keeps its start."""
+        prompts, most = self.prompts, self.sampling.max_new_tokens
+        forgotten = prompts.turns_to_forget(text, self.turns, most)
+        prompt = prompts.encode(text, self.turns[forgotten:])
+        del self.turns[:forgotten]
+        continues = not self.model.config.is_encoder_decoder
+        room = most if prompts.context is None else min(most, prompts.context - (len(prompt) if continues else 1))
+        stream = TextStream(prompts.tokenizer, write, lead=prompt[-8:] if continues and not prompts.is_chat else [])
+
+        stop: Stop = "end"
+        start = perf_counter()
+        try:
+            self._generate(prompt, room, stream)
+        except KeyboardInterrupt:
+            stop = "interrupted"
+        else:
+            if len(stream.tokens) >= room and stream.tokens[-1] not in self._end_tokens():
+                stop = "max_new_tokens" if room == most else "context"
+
+        answer, times = "".join(stream.pieces), stream.times
+        if prompts.is_chat:
+            self.turns.append((text, answer))
+        rate = (len(times) - 1) / (times[-1] - times[0]) if times and times[-1] > times[0] else None
+        return Reply(answer, stop, len(prompt), len(times), times[0] - start if times else None, rate, forgotten)
+
+    def _generate(self, prompt: list[int], room: int, stream: TextStream) -> None:
+        model, seed = self.model, self.sampling.seed
+        input_ids = torch.tensor([prompt], device=model.device)
+        self._replies += 1
+        with torch.inference_mode(), torch.random.fork_rng(enabled=seed is not None):
+            if seed is not None:
+                torch.manual_seed((seed + 0x9E3779B9 * (self._replies - 1)) % 2**64)  # each reply draws afresh
+            output = model.generate(
+                input_ids=input_ids,
+                attention_mask=torch.ones_like(input_ids),
+                max_new_tokens=room,
+                eos_token_id=self._end_tokens() or None,
+                streamer=stream,
+                use_cache=True,  # a checkpoint saved during training often has it off
+                return_dict_in_generate=True,
+                **self.sampling.arguments(model.generation_config),
+                **self._cache.take(prompt),
+            )
+        if self.prompts.is_chat:
+            self._cache.keep(output)
+
+    def _end_tokens(self) -> list[int]:
+        """The model's, and the tokenizer's: a chat fine-tune often names its end of turn only there."""
+        own = self.model.generation_config.eos_token_id
+        tokens = [*(own if isinstance(own, list) else [own]), self.prompts.tokenizer.eos_token_id]
+        return sorted({token for token in tokens if token is not None})

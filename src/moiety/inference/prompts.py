@@ -1,0 +1,66 @@
+"""From a conversation to the tokens that the model reads."""
+
+from bisect import bisect_left
+
+from jinja2 import TemplateError
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+from moiety.hf.context import context_length
+
+Turn = tuple[str, str]  # what the user said, and the answer
+
+
+class Prompts:
+    """Applies the chat template. Without one, or if `raw`, each text stands alone and the model continues it."""
+
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, config: PreTrainedConfig, system: str | None = None, raw: bool = False
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.context = context_length(config)
+        self.is_chat = bool(tokenizer.chat_template) and not raw
+        if system is not None and not self.is_chat:
+            reason = "raw text has none" if raw else "this model has none"
+            raise ValueError(f"a system message needs a chat template, and {reason}")
+        self._opening = [] if system is None else [{"role": "system", "content": system}]
+        self._room_for_reply = 0 if config.is_encoder_decoder else 1
+
+    def encode(self, text: str, turns: list[Turn] | None = None) -> list[int]:
+        """Raises ValueError if the text is empty, or if the result leaves no room to reply."""
+        if not text.strip():
+            raise ValueError("the prompt is empty")
+        tokens = self._tokens(text, turns or [])
+        if not tokens:
+            raise ValueError("the prompt has no tokens that this model knows")
+        if self.context is not None and len(tokens) + self._room_for_reply > self.context:
+            raise ValueError(
+                f"the prompt has {len(tokens):,} tokens, but the model's context holds {self.context:,}, reply included"
+            )
+        return tokens
+
+    def turns_to_forget(self, text: str, turns: list[Turn], max_new_tokens: int) -> int:
+        """How many of the oldest turns must go, for the text and a reply to fit."""
+        if self.context is None or not turns:
+            return 0
+        if len(self._tokens(text, turns)) + min(max_new_tokens, self.context // 4) <= self.context:
+            return 0
+        # Forgetting voids the cache, so make room for many turns at once.
+        half = self.context // 2
+        return bisect_left(range(len(turns)), True, key=lambda first: len(self._tokens(text, turns[first:])) <= half)
+
+    def _tokens(self, text: str, turns: list[Turn]) -> list[int]:
+        if self.is_chat:
+            messages = list(self._opening)
+            for question, answer in turns:
+                messages += [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+            messages.append({"role": "user", "content": text})
+            try:
+                text = self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+            except TemplateError as error:
+                raise ValueError(f"the model's chat template refused the conversation: {error}") from error
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise ValueError("the prompt is not valid UTF-8 text") from None
+        # A template writes its own special tokens.
+        return self.tokenizer(text, add_special_tokens=not self.is_chat, verbose=False)["input_ids"]
