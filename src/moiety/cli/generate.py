@@ -25,10 +25,8 @@ _STOPS = {
 
 
 def generate(
-    model: Annotated[str, Argument(metavar="MODEL", help="A name on the Hugging Face hub, or a folder.")],
-    prompt: Annotated[
-        str | None, Argument(metavar="[PROMPT]", help="Without one, reads standard input, or chats on a terminal.")
-    ] = None,
+    model: Annotated[str, Argument(help="A name on the Hugging Face hub, or a folder.")],
+    prompt: Annotated[str | None, Argument(help="Without one, reads standard input, or chats on a terminal.")] = None,
     system: Annotated[str | None, Option(help="A system message.")] = None,
     raw: Annotated[bool, Option("--raw", help="Continue the text, without the chat template.")] = False,
     max_new_tokens: Annotated[int, Option("--max-new-tokens", "-n", help="The longest reply.")] = 512,
@@ -127,7 +125,6 @@ def _answer(chat: "Chat", text: str, as_json: bool) -> "Reply":
         note(f"To fit the context, the oldest turns were forgotten: {reply.forgotten_turns}.")
     first = "" if reply.seconds_to_first_token is None else f" in {reply.seconds_to_first_token:.2f} s"
     rate = "" if reply.tokens_per_second is None else f" at {reply.tokens_per_second:.1f} tokens/s"
-    note(
-        f"prompt: {reply.prompt_tokens} tokens{first}; reply: {reply.new_tokens} tokens{rate} on {device}{_STOPS[reply.stop]}"
-    )
+    figures = f"prompt: {reply.prompt_tokens} tokens{first}; reply: {reply.new_tokens} tokens{rate}"
+    note(f"{figures} on {device}{_STOPS[reply.stop]}")
     return reply

@@ -9,10 +9,11 @@ from torch import nn
 
 from moiety.hf.attention import steer_attention
 from moiety.hf.dense import DenseLinear
-from moiety.hf.experts import ORIGINAL, HookedExperts, uses_hook
+from moiety.hf.experts import HookedExperts, uses_hook
 from moiety.hf.families import SwitchExperts, family_mixin
 from moiety.hf.gates import rule_holds
-from moiety.hf.swap import Swapped, is_wrapped, swap
+from moiety.hf.swap import ORIGINAL, Swapped, is_wrapped, swap
+from moiety.layers import Experts
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -57,11 +58,11 @@ def check_experts(model: nn.Module) -> str:
     """Raise unless some experts can be accelerated. Returns the names of the experts classes that cannot."""
     experts = [(module, mixin) for _, module, mixin in _layers(model) if not isinstance(module, nn.Linear)]
     unsupported = ", ".join(sorted({type(module).__name__ for module, mixin in experts if mixin is None}))
+    if any(mixin for _, mixin in experts) or any(isinstance(module, Experts) for module in model.modules()):
+        return unsupported
     if not experts:
         raise ValueError(f"{type(model).__name__} has no experts: it is not a Mixture-of-Experts model")
-    if not any(mixin for _, mixin in experts):
-        raise ValueError(f"Moiety cannot run {unsupported}, the experts of {type(model).__name__}")
-    return unsupported
+    raise ValueError(f"Moiety cannot run {unsupported}, the experts of {type(model).__name__}")
 
 
 def _layers(
@@ -92,4 +93,6 @@ def _mixin(module: nn.Module) -> type[Swapped] | None:
 
 
 def _looks_like_experts(module: nn.Module) -> bool:
+    if isinstance(module, Experts):  # Moiety's own are on the kernels already
+        return False
     return any(_EXPERTS_CLASS.search(cls.__name__) for cls in type(module).__mro__)

@@ -16,12 +16,9 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from moiety.hf import tuned
+
 _NARROW = (torch.bfloat16, torch.float16)
-# The narrow types that torch has fast products for here. Without them it runs up to a hundred times slower.
-_NATIVE = {
-    torch.bfloat16: torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported(),
-    torch.float16: torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_fp16_supported(),
-}
 # Below this many queries, widening the cached keys and values costs more than it saves.
 _MANY_QUERIES = 16
 
@@ -83,17 +80,16 @@ def _wrappable(cls: type[nn.Module]) -> dict[str, str]:
 def _sdpa(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
     """query is [batch, heads, queries, width]; key and value may have fewer heads."""
     own = ALL_ATTENTION_FUNCTIONS["sdpa"]
-    if not query.is_cpu or query.dtype not in _NARROW:
-        return own(module, query, key, value, attention_mask, **options)
-    if not _NATIVE[query.dtype] and (
-        query.dtype == torch.float16 or query.requires_grad or query.shape[2] >= _MANY_QUERIES
-    ):
-        return _in_float32(own, module, query, key, value, attention_mask, options)
-    if query.shape[2] == 1 and _is_plain_step(query, key, attention_mask, options):
-        return _one_query(query, key, value, attention_mask, options.get("scaling")), None
+    if query.is_cpu and (dtype := tuned.cpu_product_dtype(query)) in _NARROW:
+        many = query.requires_grad or query.shape[2] >= _MANY_QUERIES
+        if dtype in tuned.EMULATED and (many or dtype == torch.float16):
+            return _in_float32(own, module, query, key, value, attention_mask, options)
+        if query.shape[2] == 1 and _is_plain_step(query, key, attention_mask, options):
+            return _one_query(query, key, value, attention_mask, options.get("scaling")), None
     return own(module, query, key, value, attention_mask, **options)
 
 
+# Options that change nothing in the attention of one query.
 _HARMLESS = frozenset(
     {"scaling", "is_causal", "sliding_window", "position_ids", "cache_position", "use_cache", "output_router_logits"}
 )
@@ -122,7 +118,7 @@ def _eager(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *more: Any, **options: Any
 ) -> Any:
     own = sys.modules[type(module).__module__].eager_attention_forward
-    if query.is_cpu and query.dtype in _NARROW and not _NATIVE[query.dtype] and not more:
+    if query.is_cpu and tuned.cpu_product_dtype(query) in tuned.EMULATED and not more:
         return _in_float32(own, module, query, key, value, attention_mask, options)
     return own(module, query, key, value, attention_mask, *more, **options)
 
@@ -130,7 +126,7 @@ def _eager(
 def _in_float32(
     own: Callable[..., Any], module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: dict[str, Any]
 ) -> tuple[Tensor, Tensor | None]:
-    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else query.dtype
+    dtype = tuned.cpu_product_dtype(query)
     with torch.autocast("cpu", enabled=False):
         options = {name: _widened(option) for name, option in options.items()}
         y, weights = own(module, query.float(), key.float(), value.float(), _widened(mask), **options)

@@ -20,19 +20,21 @@ class PrefixCache:
     """The last generation's cache, so that a chat does not compute all its earlier turns again."""
 
     def __init__(self) -> None:
-        self._cache: DynamicCache | None = None
+        self._arguments: dict[str, DynamicCache] = {}
         self._tokens: list[int] = []
 
     def keep(self, output: Mapping[str, Any]) -> None:
         """Takes the result of `generate(..., return_dict_in_generate=True)`."""
-        self._cache = next((value for value in output.values() if type(value) is DynamicCache), None)
+        # The name, which varies with the release, is also that of the argument.
+        self._arguments = {name: value for name, value in output.items() if type(value) is DynamicCache}
         self._tokens = output["sequences"][0].tolist()
 
     def take(self, prompt: list[int]) -> dict[str, Any]:
         """Arguments for `generate`. The cache is given up, since an interrupted call leaves it half updated."""
-        cache, self._cache = self._cache, None
-        if cache is None:
+        arguments, self._arguments = self._arguments, {}
+        if len(arguments) != 1:
             return {}
+        (cache,) = arguments.values()
         held = cache.get_seq_length()
         # At least one token has to pass through the model.
         limit = min(held, len(prompt) - 1)
@@ -43,4 +45,4 @@ class PrefixCache:
             return {}
         if shared < held:
             cache.crop(shared - held)
-        return {"past_key_values": cache}
+        return arguments

@@ -1,10 +1,17 @@
-"""Dense linear layers on the CPU kernels."""
+"""Dense linear layers on the CPU kernels. On a GPU, torch's own library is already at the limit."""
 
+import torch
 from torch import Tensor, nn
 
-from moiety.hf.experts import ORIGINAL
-from moiety.hf.swap import Swapped, kernels_serve
+from moiety.hf import tuned
+from moiety.hf.swap import DENSE, ORIGINAL, Swapped
 from moiety.kernels import linear
+
+# Where torch has instructions for the type, it is the faster below these: on outputs that leave most of a tile
+# empty, and on so few multiplications that the cost of the call decides.
+_MIN_OUTPUTS = 32
+_MIN_WORK = 2**19
+_MIN_WORK_WITH_GRADIENTS = 2**23
 
 
 class DenseLinear(Swapped):
@@ -13,13 +20,17 @@ class DenseLinear(Swapped):
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight
-        if _is_served(input, weight):
+        if weight.is_cpu and tuned.kernels_serve(input, weight) and _is_faster(input, weight):
             return linear(input, weight, self.bias)
         return nn.functional.linear(input, weight, self.bias)
 
     def path(self) -> str:
-        return "dense" if _is_served(self.weight, self.weight) else ORIGINAL
+        return DENSE if self.weight.is_cpu and tuned.kernels_serve(self.weight, self.weight) else ORIGINAL
 
 
-def _is_served(x: Tensor, weight: Tensor) -> bool:
-    return weight.is_cpu and kernels_serve(x, weight)  # a GPU's own library is already at the limit
+def _is_faster(x: Tensor, weight: Tensor) -> bool:
+    outputs = weight.shape[0]
+    training = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
+    if outputs >= _MIN_OUTPUTS and x.numel() * outputs >= (_MIN_WORK_WITH_GRADIENTS if training else _MIN_WORK):
+        return True
+    return tuned.cpu_product_dtype(x) in tuned.EMULATED

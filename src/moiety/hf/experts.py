@@ -8,10 +8,9 @@ from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from moiety.hf.gates import known_gate
-from moiety.hf.swap import Swapped, kernels_serve
+from moiety.hf.swap import FUSED, GROUPED, ORIGINAL, Swapped
+from moiety.hf.tuned import kernels_serve
 from moiety.kernels import Activation, Weight, expert_ffn, group_by_expert, grouped_linear
-
-FUSED, GROUPED, ORIGINAL = "fused", "grouped", "original"
 
 
 class ExpertBank(NamedTuple):
@@ -74,14 +73,16 @@ class HookedExperts(Swapped):
 
 def _bank(module: Any, x: Any) -> ExpertBank | None:
     settings, gated = module.__dict__, module.has_gate
-    w_up, w_down = module.gate_up_proj if gated else module.up_proj, module.down_proj
+    w_up = module.gate_up_proj if gated else module.up_proj
+    w_down = module.down_proj
     if settings.get("_is_expert_parallel") or not (kernels_serve(x, w_up) and kernels_serve(x, w_down)):
         return None
     if module.is_transposed:
         w_up, w_down = w_up.mT, w_down.mT
     b_up = b_down = None
     if module.has_bias:
-        b_up, b_down = module.gate_up_proj_bias if gated else module.up_proj_bias, module.down_proj_bias
+        b_up = module.gate_up_proj_bias if gated else module.up_proj_bias
+        b_down = module.down_proj_bias
     activation = known_gate(module) if module._may_fuse else None
     if activation is None:
         activation = module._apply_gate if gated else module.act_fn

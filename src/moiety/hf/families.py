@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moiety.hf.experts import GROUPED, ORIGINAL, ExpertBank, path_of
+from moiety.hf.experts import ExpertBank, path_of
 from moiety.hf.gates import plain_activation
-from moiety.hf.swap import Swapped, is_unobserved, kernels_serve
+from moiety.hf.swap import GROUPED, ORIGINAL, Swapped, is_unobserved
+from moiety.hf.tuned import kernels_serve
 from moiety.kernels import PerExpert, group_by_expert, grouped_linear
 
 

@@ -75,6 +75,10 @@ class Checkpoint:
             )
         except SafetensorError as error:
             raise OSError(f"{self.name} has a damaged weights file: {error}") from error
+        except RuntimeError as error:
+            if "conversion of the weights" not in str(error):  # an expert is missing or misshapen
+                raise
+            raise ValueError(f"{self.name} has weights that do not match its config") from error
         # transformers would fill these with random numbers.
         unfilled = sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
         if unfilled:
@@ -95,7 +99,7 @@ class Checkpoint:
 
 def _load_config(name: str) -> PreTrainedConfig:
     try:
-        settings = json.loads(Path(_config_file(name)).read_bytes())
+        settings = json.loads(Path(_config_file(name)).read_text("utf-8"))
     except (json.JSONDecodeError, UnicodeDecodeError) as error:
         raise ValueError(f"{name}: {CONFIG_NAME} is not valid JSON: {error}") from None
     kind = settings.get("model_type") if isinstance(settings, dict) else None

@@ -7,12 +7,10 @@ stored on the instance would instead keep the weights alive in a cycle, and poin
 from functools import cache
 from typing import Any, SupportsIndex
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from moiety.kernels import is_tuned
-
-_PLAIN_TENSORS = (nn.Parameter, Tensor)
+# The paths that a layer can take.
+FUSED, GROUPED, DENSE, ORIGINAL = "fused", "grouped", "dense", "original"
 
 
 class Swapped(nn.Module):
@@ -50,21 +48,6 @@ def is_unobserved(module: nn.Module) -> bool:
         or module._backward_hooks
         or module._backward_pre_hooks
         or "forward" in module.__dict__
-    )
-
-
-def kernels_serve(x: Tensor, weight: Tensor) -> bool:
-    """Whether tuned kernels can multiply these. Subclasses (sharded, quantised) bring their own arithmetic."""
-    if type(weight) not in _PLAIN_TENSORS or type(x) not in _PLAIN_TENSORS:
-        return False
-    device, dtype = weight.device, weight.dtype
-    return (
-        is_tuned(device, dtype)
-        and x.device == device
-        and (x.dtype == dtype or (torch.is_autocast_enabled(device.type) and is_tuned(device, x.dtype)))
-        and x.layout is weight.layout is torch.strided
-        and not x.is_nested
-        and not torch._C._are_functorch_transforms_active()
     )
 
 

@@ -39,7 +39,7 @@ class Sampling:
     def arguments(self, defaults: GenerationConfig) -> dict[str, Any]:
         """For transformers' `generate`."""
         filters = {name: getattr(self, name) for name in ("temperature", "top_k", "top_p", "min_p")}
-        filters = {name: value for name, value in filters.items() if value is not None}
+        filters = {name: v if name == "top_k" else float(v) for name, v in filters.items() if v is not None}
         sample = bool(filters or defaults.do_sample) and filters.get("temperature", 1) >= _COLDEST
         arguments: dict[str, Any] = {"do_sample": sample, "num_beams": 1, "num_return_sequences": 1}
         if sample:
