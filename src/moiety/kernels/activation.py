@@ -36,6 +36,9 @@ class Activation:
     key: str = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
+        for name in ("limit", "slope", "up_offset"):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, float(getattr(self, name)))
         if self.function not in _FUNCTIONS:
             raise ValueError(f"function must be one of {', '.join(_FUNCTIONS)}; got {self.function!r}")
         if not self.gated and (self.limit is not None or self.up_offset or self.interleaved):

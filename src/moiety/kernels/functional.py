@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.nn import Parameter
 
 from moiety.kernels import operators
@@ -132,6 +133,11 @@ def _checked_input(name: str, x: Tensor) -> tuple[Tensor, bool]:
 
 
 def _needs_gradient(tensors: tuple[Tensor | None, ...]) -> bool:
+    # torch would drop a tangent without a word.
+    if forward_ad._current_level >= 0 and any(
+        t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors
+    ):
+        raise NotImplementedError("Moiety's kernels have no forward-mode derivative")
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 

@@ -72,13 +72,3 @@ class _Sum(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         return _gather(grad, *ctx.saved_tensors), None, None
-
-
-def bad_id_error(expert_id: int, num_experts: int) -> ValueError:
-    return ValueError(
-        f"expert_ids holds {expert_id}, but ids run from 0 to {num_experts - 1}, and {num_experts} marks an empty slot"
-    )
-
-
-def too_many_error(live: int, max_assignments: int) -> ValueError:
-    return ValueError(f"max_assignments is {max_assignments}, but expert_ids has {live} live slots")

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moiety.kernels.activation import Activation
-from moiety.kernels.grouping import Grouping, bad_id_error, too_many_error, widen
+from moiety.kernels.grouping import Grouping, widen
 from moiety.kernels.weights import Parts, is_transposed, matrix, shape_of, transposed
 
 
@@ -46,9 +46,12 @@ class Reference:
         sorted_ids, slots = ids.masked_fill(faulty, num_experts).sort(stable=True)
         offsets = torch.searchsorted(sorted_ids, torch.arange(num_experts + 1, device=ids.device))
         if ids.is_cpu and faulty.any():
-            raise bad_id_error(int(ids[faulty][0]), num_experts)
+            raise ValueError(
+                f"expert_ids holds {int(ids[faulty][0])}, but ids run from 0 to {num_experts - 1}, "
+                f"and {num_experts} marks an empty slot"
+            )
         if ids.is_cpu and offsets[-1] > max_rows:
-            raise too_many_error(int(offsets[-1]), max_rows)
+            raise ValueError(f"max_assignments is {max_rows}, but expert_ids has {int(offsets[-1])} live slots")
         rows = torch.empty_like(slots).scatter_(0, slots, torch.arange(len(ids), device=ids.device))
         rows = rows.masked_fill(faulty | (rows >= max_rows), max_rows + 1).masked_fill(ids == num_experts, max_rows)
         slots = slots[:max_rows].masked_fill(sorted_ids[:max_rows] == num_experts, len(ids))

@@ -1,6 +1,7 @@
 """Describes tensors to the compiled loops."""
 
 from array import array
+from collections.abc import Callable
 from functools import lru_cache
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from moiety.kernels.cpu import catalogue, threads
 from moiety.kernels.cpu.isa import InstructionSet
-from moiety.kernels.cpu.layout import ACTIVATE, BAD_OFFSETS, COMBINE, DIFFERENTIATE, GRANULE, STORE, Epilogue
+from moiety.kernels.cpu.layout import ACTIVATE, COMBINE, DIFFERENTIATE, GRANULE, STORE, Epilogue
 from moiety.kernels.cpu.loops import loops
 from moiety.kernels.cpu.memory import allocate
 from moiety.kernels.reference import Call, Needs, Reference
@@ -21,11 +22,11 @@ Source = tuple[Tensor, int]  # a matrix, and the address of the tokens to gather
 class _Sorted:
     """A call's slots, sorted by expert."""
 
-    def __init__(self, call: Call, experts: int) -> None:
+    def __init__(self, sort_slots: Callable[..., int], call: Call, experts: int) -> None:
         ids, gates, rows = call.expert_ids.long().contiguous(), call.gates.float().contiguous(), call.max_rows
         self.memory = memory = torch.empty(experts + 2 + 3 * rows, dtype=torch.int64, device="cpu")
         start = memory.data_ptr()
-        self.live = loops().sort_slots.ctypes(_address(ids), _address(gates), *ids.shape, experts, rows, start)
+        self.live = sort_slots(_address(ids), _address(gates), *ids.shape, experts, rows, start)
         if self.live < 0:
             Reference().group(ids, experts, rows)  # raises, and names the fault
         self.groups = (start, experts, rows)
@@ -65,7 +66,7 @@ class Cpu(Reference):
         if not (rows and call.w_up[0].numel()):
             return super().ffn_forward(call, keep_pre)
         experts, pre_width, _ = shape_of(call.w_up)
-        dtype, branches, slots = x.dtype, activation.branches, _Sorted(call, experts)
+        dtype, branches, slots = x.dtype, activation.branches, _Sorted(self.loops.sort_slots, call, experts)
         pre = allocate((rows, pre_width), dtype) if keep_pre else None
         hidden, y = allocate((slots.live or 1, pre_width // branches), dtype), allocate(x.shape, dtype)
         function = catalogue.activations(self.isa, dtype, activation)["activate"]
@@ -80,8 +81,10 @@ class Cpu(Reference):
         if not (call.max_rows and call.w_up[0].numel()):
             return super().ffn_backward(call, pre, dy, needs)
         experts, _, width = shape_of(call.w_down)
-        slots, pre, dy = _Sorted(call, experts), pre.contiguous(), _unit_stride(dy)
-        groups, rows, offsets = slots.groups, slots.live or 1, slots.memory[: experts + 1]
+        slots, pre, dy = _Sorted(self.loops.sort_slots, call, experts), pre.contiguous(), _unit_stride(dy)
+        if not slots.live:
+            return super().ffn_backward(call, pre, dy, needs)
+        groups, rows, offsets = slots.groups, slots.live, slots.memory[: experts + 1]
         d_pre = allocate((rows, pre.shape[1]), dtype)
         gated_hidden = allocate((rows, width), dtype) if needs.w_down else None
         gate_terms = allocate((rows, -(-width // GRANULE)), torch.float32)
@@ -116,7 +119,7 @@ class Cpu(Reference):
             self._multiply(groups, (d_pre, 0), transposed(call.w_up), None, combine)
         if needs.gates:
             d_gates = allocate(call.gates.shape, torch.float32, zeroed=True)
-            d_gates.view(-1).index_copy_(0, slots.slots(), gate_terms[: slots.live].sum(1))
+            d_gates.view(-1).index_copy_(0, slots.slots(), gate_terms.sum(1))
             if call.b_down is not None:
                 with_biases = self.product(dy.float(), [call.b_down.float()[None]], None, None)  # [T, E]
                 d_gates += torch.nn.functional.pad(with_biases, (0, 1)).gather(1, call.expert_ids.long())
@@ -140,7 +143,7 @@ class Cpu(Reference):
         weights = (table.buffer_info()[0], strides[-2] * size, strides[-1] * size, first.shape[-2], _address(bias))
         kernels = catalogue.products(self.isa, rows.dtype, first.dtype)
         fields = (kernels, *groups, *_describe(rows, source[1]), *weights, *epilogue)
-        _check(threads.run(self.loops.start_product.ctypes, self.loops.work_on_product.address, fields))
+        threads.run(self.loops.product, fields)
 
     def _outer(self, groups: Groups, left: Source, right: Source, dtype: torch.dtype, offsets: Tensor | None) -> Tensor:
         a, b = _unit_stride(left[0]), _unit_stride(right[0])
@@ -148,19 +151,16 @@ class Cpu(Reference):
         out = allocate((groups[1], a.shape[1], b.shape[1]), dtype, zeroed=some_idle)
         kernels = catalogue.products(self.isa, a.dtype, dtype)
         fields = (kernels, *groups, *_describe(a, left[1]), *_describe(b, right[1]), out.data_ptr(), some_idle)
-        _check(threads.run(self.loops.start_outer.ctypes, self.loops.work_on_outer.address, fields))
+        threads.run(self.loops.outer, fields)
         return out
-
-
-def _check(result: int) -> None:
-    if result == BAD_OFFSETS:
-        raise ValueError("grouping.offsets must start at 0, never fall, and end within the rows")
 
 
 def _address(tensor: Tensor | None) -> int:
     if tensor is None:
         return 0
     address = tensor.data_ptr()
+    if not address:
+        raise ValueError(f"a tensor of shape {list(tensor.shape)} has no memory: it was freed, or sharded away")
     return address
 
 

@@ -12,6 +12,7 @@ from moiety.kernels.cpu.intrinsics import (
     int32s,
     int64s,
     jit,
+    padded,
     round_up,
     viewer,
 )
@@ -30,9 +31,10 @@ from moiety.kernels.cpu.layout import (
 as_cursor = viewer(Cursor)
 
 INNER_GRANULE = 32  # numbers in a whole vector, for every instruction set and dtype
-DOT_BYTES = 8192  # weights that stay in L1 while each group of rows passes over them
-DIRECT_INNER = 16  # rows of the stored weights that stream at once
-EDGE_BYTES = 16 * 8192
+DIRECT_INNER = 64  # rows of the stored weights that stream at once
+WIDEST = 4096  # columns of a block
+EDGE_BYTES = 32 * WIDEST
+PACKED_BYTES = 4 * WIDEST * (DIRECT_INNER + 4)  # a ragged block of the direct form is the largest that gets packed
 
 
 @jit
@@ -56,7 +58,7 @@ def block_shape(weights: Any, kernels: Any, inner: int, piece: Any) -> tuple[int
     if piece.form == DOT:
         return even_cut(columns, 256, GRANULE), inner
     if piece.form == DIRECT:
-        return even_cut(columns, max(8192 // piece.rows, 1024), GRANULE), DIRECT_INNER
+        return even_cut(columns, max(WIDEST // piece.rows, 1024), GRANULE), DIRECT_INNER
     numbers = kernels.block_bytes // 4 * kernels.depth
     narrowest = GRANULE if runs_along(weights, kernels) else 4 * GRANULE
     length = even_cut(inner, numbers // narrowest, INNER_GRANULE)
@@ -91,12 +93,12 @@ def strips(
 
 
 @jit
-def dot_block(
-    weights: Any, kernels: Any, operands: Any, source: int, columns: int, inner: int, following: int, cursor: int
-) -> None:
+def dot_block(weights: Any, kernels: Any, operands: Any, block: Any, following: int, cursor: int) -> None:
+    source, columns, inner = block
     start, row_stride, rows, sums, sums_stride = operands
     run_bytes, stride = inner * kernels.weight_size, weights.out_stride
-    width = round_up(ceil_div(DOT_BYTES, run_bytes), DOT_COLUMNS)
+    # These columns stay in L1 while each strip of rows passes over them.
+    width = round_up(ceil_div(kernels.block_bytes // 8, run_bytes), DOT_COLUMNS)
     passes = ceil_div(rows, kernels.dot_rows) * (width // DOT_COLUMNS) * (inner // (kernels.lanes * kernels.depth))
     for column in range(0, columns, width):
         ahead = source + (column + width) * stride if column + width < columns else following
@@ -109,17 +111,9 @@ def dot_block(
 
 @jit
 def tile_block(
-    weights: Any,
-    kernels: Any,
-    operands: Any,
-    source: int,
-    columns: int,
-    inner: int,
-    following: Any,
-    direct: bool,
-    resume: int,
-    buffers: Any,
+    weights: Any, kernels: Any, operands: Any, block: Any, following: Any, direct: bool, resume: int, buffers: Any
 ) -> None:
+    source, columns, inner = block
     start, row_stride, rows, sums, sums_stride = operands
     cursor, packed, edge = buffers
     steps, panels = ceil_div(inner, kernels.depth), ceil_div(columns, kernels.panel)
@@ -130,7 +124,7 @@ def tile_block(
             (source, weights.in_stride, steps, panels),
         )
     else:
-        panel_stride = round_up(inner, INNER_GRANULE) // kernels.depth * kernels.panel * 4
+        panel_stride = padded(round_up(inner, INNER_GRANULE) // kernels.depth * kernels.panel * 4)
         if runs_along(weights, kernels):
             _pack_along(weights, kernels, source, columns, inner, packed, panel_stride, edge)
         else:

@@ -45,7 +45,7 @@ def activation_writers(rows: Format, activation: Activation) -> Writers:
 @cache
 def products(isa: InstructionSet, row_dtype: object, weight_dtype: object) -> int:
     """The address of a `Kernels` record."""
-    weights, rows = _format(isa, weight_dtype, row_dtype), _format(isa, row_dtype, row_dtype)
+    weights, rows = Format.of(isa, weight_dtype, row_dtype), Format.of(isa, row_dtype, row_dtype)
     code = compiler.load(isa, weights, product_writers(weights))
     tables = {kind: _keep([code.pop(f"{kind}{h}", 0) for h in range(TILE_ROWS + 1)]) for kind in _TABLES}
     widened = weights.size == 2 and weights.depth == 1  # streaming would widen the weights again for each tile
@@ -58,8 +58,8 @@ def products(isa: InstructionSet, row_dtype: object, weight_dtype: object) -> in
         block_bytes=isa.block_bytes,
         row_size=rows.size,
         weight_size=weights.size,
-        dot_limit=int(__import__("os").environ.get("DL", isa.dot_rows * (2 if widened else 4))),
-        direct_limit=int(__import__("os").environ.get("XL", TILE_ROWS * 2)),
+        dot_limit=15 if widened and isa.dot_rows < 6 else 30,
+        direct_limit=24,
         dot_prefetches=tiles.dot_prefetches(weights),
         direct_prefetches=tiles.direct_prefetches(weights),
         **code,
@@ -70,12 +70,8 @@ def products(isa: InstructionSet, row_dtype: object, weight_dtype: object) -> in
 
 @cache
 def activations(isa: InstructionSet, row_dtype: object, activation: Activation) -> dict[str, int]:
-    rows = _format(isa, row_dtype, row_dtype)
+    rows = Format.of(isa, row_dtype, row_dtype)
     return compiler.load(isa, (rows, activation), activation_writers(rows, activation))
-
-
-def _format(isa: InstructionSet, dtype: object, row_dtype: object) -> Format:
-    return Format(isa, str(dtype).removeprefix("torch."), str(row_dtype).removeprefix("torch."))
 
 
 def _keep(values: list[int]) -> int:

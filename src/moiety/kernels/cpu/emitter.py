@@ -113,11 +113,11 @@ class Value:
     def store(self, value: "Value") -> None:
         self.emitter.builder.store(value.raw, self._pointer(value.raw.type), align=1)
 
-    def prefetch(self) -> None:
-        read, into_l2, data = (self.emitter.constant(I32, flag) for flag in (0, 2, 1))
-        self.emitter.call(
-            "llvm.prefetch.p0", ir.VoidType(), Value(self.emitter, self._pointer(I8)), read, into_l2, data
-        )
+    def prefetch(self, level: int) -> None:
+        """Into that level of the cache."""
+        read, locality, data = (self.emitter.constant(I32, flag) for flag in (0, 4 - level, 1))
+        pointer = Value(self.emitter, self._pointer(I8))
+        self.emitter.call("llvm.prefetch.p0", ir.VoidType(), pointer, read, locality, data)
 
     def _pointer(self, kind: ir.Type) -> ir.Value:
         return self.emitter.builder.inttoptr(self.raw, kind.as_pointer())

@@ -34,6 +34,11 @@ class Format(NamedTuple):
     dtype: str
     row_dtype: str
 
+    @staticmethod
+    def of(isa: InstructionSet, dtype: object, row_dtype: object) -> "Format":
+        """From torch's dtypes."""
+        return Format(isa, str(dtype).removeprefix("torch."), str(row_dtype).removeprefix("torch."))
+
     @property
     def size(self) -> int:
         return SIZES[self.dtype]

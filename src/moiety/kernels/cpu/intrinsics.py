@@ -14,8 +14,10 @@ from moiety.kernels.cpu.emitter import I8, I64
 from moiety.kernels.cpu.layout import LINE
 
 # The loops allocate nothing and raise nothing, and only other compiled code calls them.
-OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
-jit: Callable[[Callable[..., Any]], Callable[..., Any]] = numba.njit(**OPTIONS)
+OPTIONS = {"error_model": "numpy", "_nrt": False}
+jit: Callable[[Callable[..., Any]], Callable[..., Any]] = numba.njit(
+    no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS
+)
 
 
 def _record_dtype(fields: type) -> np.dtype:

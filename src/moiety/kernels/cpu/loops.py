@@ -6,47 +6,62 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from numba import cfunc, types
-from numba.core.caching import FunctionCache
+from numba.core import event
+from numba.core.compiler_lock import global_compiler_lock
 
 from moiety.kernels.cpu.compiler import source_hash
+from moiety.kernels.cpu.intrinsics import OPTIONS
 from moiety.kernels.cpu.outer import start_outer, work_on_outer
 from moiety.kernels.cpu.product import start_product, work_on_product
 from moiety.kernels.cpu.sorting import sort_slots
 
 
+class Program(NamedTuple):
+    start: Callable[[int, int], int]  # plans a job, given its address and the worker's, and runs it
+    worker: int
+
+
 class Loops(NamedTuple):
-    start_product: Any
-    work_on_product: Any
-    start_outer: Any
-    work_on_outer: Any
-    sort_slots: Any
+    product: Program
+    outer: Program
+    sort_slots: Callable[..., int]
+
+
+class _Notice(event.Listener):
+    """Speaks only if something has to be compiled."""
+
+    given = False
+
+    def on_start(self, _: event.Event) -> None:
+        if not self.given:
+            self.given = True
+            print("moiety: compiling the CPU kernels, once; this takes about 10 seconds", file=sys.stderr)
+
+    def on_end(self, _: event.Event) -> None:
+        pass
+
+
+def loops() -> Loops:
+    with global_compiler_lock:  # two first callers must not both compile: the loser's code would be freed
+        return _loops()
 
 
 @cache
-def loops() -> Loops:
-    # Numba's cache watches only this file. A value in each closure makes it notice the others too.
-    version = int(source_hash()[:15], 16)
-
-    def product(job: int, worker: int) -> int:
-        return start_product(job, worker) + 0 * version
-
-    def product_worker(workspace: int) -> int:
-        work_on_product(workspace)
-        return version
-
-    def outer(job: int, worker: int) -> int:
-        return start_outer(job, worker) + 0 * version
-
-    def outer_worker(workspace: int) -> int:
-        work_on_outer(workspace)
-        return version
-
-    def sort(ids: int, gates: int, tokens: int, k: int, experts: int, max_rows: int, out: int) -> int:
-        return sort_slots(ids, gates, tokens, k, experts, max_rows, out) + 0 * version
-
-    return Loops(*map(_compile, (product, product_worker, outer, outer_worker, sort)))
+def _loops() -> Loops:
+    with event.install_listener("numba:compile", _Notice()):
+        return Loops(
+            Program(_compile(start_product).ctypes, _compile(work_on_product, types.void).address),
+            Program(_compile(start_outer).ctypes, _compile(work_on_outer, types.void).address),
+            _compile(sort_slots).ctypes,
+        )
 
 
-def _compile(function: Callable[..., int]) -> Any:
-    signature = types.int64(*[types.int64] * function.__code__.co_argcount)
-    return cfunc(signature, cache=True, error_model="numpy", _nrt=False)(function)
+@cache
+def _compile(function: Any, result: Any = types.int64) -> Any:
+    # Numba's cache watches only the function's own file. Its name is part of the key, so let that cover the rest.
+    function.__qualname__ = f"{function.__name__}_{source_hash()[:12]}"
+    signature = result(*[types.int64] * function.__code__.co_argcount)
+    try:
+        return cfunc(signature, cache=True, **OPTIONS)(function)
+    except (RuntimeError, OSError):  # no folder can be written to, or the disk is full
+        return cfunc(signature, **OPTIONS)(function)

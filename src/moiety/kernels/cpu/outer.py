@@ -28,7 +28,6 @@ SIDE = 1024  # of the square of the result that is summed at once
 WRITE_COST = 48  # writing to fresh memory takes as long as this many rows
 
 
-@jit
 def start_outer(address: int, worker: int) -> int:
     job = as_job(address)
     if not offsets_are_valid(job.groups):
@@ -50,8 +49,10 @@ def start_outer(address: int, worker: int) -> int:
             taken, budget = fill_task(budget, remaining, job.team.threads, column_cost, min(height - column, SIDE))
             add_piece(schedule, expert, start, stop - start, column, column + taken, PACKED)
             column, remaining = column + taken, remaining - taken * column_cost
-            if budget <= 0 or remaining <= 0:
+            if budget <= 0:
                 close_task(schedule)
+    if budget > 0:
+        close_task(schedule)
 
     packed_bytes = 4 * SIDE * MOST_STEPS + SIDE * LINE
     schedule.edge = LINE
@@ -64,7 +65,6 @@ def start_outer(address: int, worker: int) -> int:
     return launch(job.team, worker)
 
 
-@jit
 def work_on_outer(workspace: int) -> None:
     schedule, scratch = as_schedule(workspace), claim_scratch(workspace)
     job = as_job(schedule.job)

@@ -2,41 +2,15 @@
 
 from typing import Any
 
-from moiety.kernels.cpu.blocks import EDGE_BYTES, block_shape, choose_form, dot_block, tile_block
-from moiety.kernels.cpu.intrinsics import (
-    call,
-    ceil_div,
-    clear,
-    even_cut,
-    float32s,
-    int64s,
-    jit,
-    padded,
-    round_up,
-    take_ticket,
-    viewer,
-)
-from moiety.kernels.cpu.layout import (
-    ACTIVATE,
-    BAD_OFFSETS,
-    COMBINE,
-    DIRECT,
-    DOT,
-    GRANULE,
-    LINE,
-    STORE,
-    ProductJob,
-)
+from moiety.kernels.cpu.blocks import block_shape, dot_block, tile_block
+from moiety.kernels.cpu.intrinsics import call, ceil_div, clear, float32s, int64s, jit, padded, take_ticket, viewer
+from moiety.kernels.cpu.layout import ACTIVATE, BAD_OFFSETS, COMBINE, DIRECT, DOT, GRANULE, STORE, ProductJob
+from moiety.kernels.cpu.planning import halves_of, plan_product, staged_stride
 from moiety.kernels.cpu.schedule import (
-    FETCH_COST,
-    SMALLEST_TASK,
-    add_piece,
     as_kernels,
     as_schedule,
     begin,
     claim_scratch,
-    close_task,
-    fill_task,
     launch,
     offsets_are_valid,
     piece_at,
@@ -47,145 +21,30 @@ from moiety.kernels.cpu.schedule import (
 
 as_job = viewer(ProductJob)
 
-MOST_ROWS = int(__import__("os").environ.get("MR", 288))  # of a piece: enough to pay for packing its weights
-TOTALS_BYTES = 4 << 20  # of a COMBINE task
 ONE = 56  # a thread's scratch memory starts with its cursor, and then the number 1
 
+Block = tuple[int, int, int, int, int, int]  # piece, column, half, depth, and the piece's block shape
 
-@jit
+
 def start_product(address: int, worker: int) -> int:
     job = as_job(address)
     if not offsets_are_valid(job.groups):
         return BAD_OFFSETS
-    kernels, schedule = as_kernels(job.kernels), begin(job.team, address)
-    if job.epilogue.mode == COMBINE:
-        _plan_by_output(job, kernels, schedule)
-    else:
-        _plan_by_expert(job, kernels, schedule)
-    _plan_scratch(job, kernels, schedule)
-
-    spare_rows_of = (
-        job.epilogue.out if job.epilogue.mode == STORE else job.epilogue.pre if job.epilogue.mode == ACTIVATE else 0
-    )
-    if spare_rows_of:
+    kernels, epilogue = as_kernels(job.kernels), job.epilogue
+    plan_product(job, kernels, begin(job.team, address))
+    if epilogue.mode == STORE or (epilogue.mode == ACTIVATE and epilogue.pre):
         live, row_bytes = rows_of(job.groups, job.groups.experts - 1)[1], job.weights.columns * kernels.row_size
-        clear(spare_rows_of + live * row_bytes, (job.groups.rows - live) * row_bytes)
+        result = epilogue.out if epilogue.mode == STORE else epilogue.pre
+        clear(result + live * row_bytes, (job.groups.rows - live) * row_bytes)
     return launch(job.team, worker)
 
 
-@jit
-def _halves(job: Any) -> int:
-    """With the gate rows first, a block of hidden units needs two blocks of columns."""
-    return 2 if job.epilogue.mode == ACTIVATE and job.epilogue.branches == 2 and not job.epilogue.interleaved else 1
-
-
-@jit
-def _cost(job: Any) -> int:
-    cost = 0
-    for expert in range(job.groups.experts):
-        start, stop = rows_of(job.groups, expert)
-        cost += stop - start + FETCH_COST * ceil_div(stop - start, MOST_ROWS)
-    return cost * job.source.width * job.weights.columns
-
-
-@jit
-def _plan_by_expert(job: Any, kernels: Any, schedule: Any) -> None:
-    columns, remaining, budget = job.weights.columns // _halves(job), _cost(job), 0
-    for expert in range(job.groups.experts):
-        row, stop = rows_of(job.groups, expert)
-        form = choose_form(job.weights, kernels, job.source.width, stop - row)
-        while row < stop:
-            rows, column = even_cut(stop - row, MOST_ROWS, 1), 0
-            column_cost = (rows + FETCH_COST) * job.source.width * _halves(job)
-            while column < columns:
-                taken, budget = fill_task(budget, remaining, job.team.threads, column_cost, columns - column)
-                add_piece(schedule, expert, row, rows, column, column + taken, form)
-                column, remaining = column + taken, remaining - taken * column_cost
-                if budget <= 0 or remaining <= 0:
-                    close_task(schedule)
-            row += rows
-
-
-@jit
-def _plan_by_output(job: Any, kernels: Any, schedule: Any) -> None:
-    """A task owns a rectangle of the output and visits the experts in order: no atomics, and no buffer of all rows."""
-    tokens, columns = job.epilogue.token_count, job.weights.columns
-    granules = ceil_div(columns, GRANULE)
-    threads = job.team.threads if _cost(job) > SMALLEST_TASK else 1
-    # Cutting the tokens reads the weights again, and cutting the columns reads the rows again.
-    for_memory = ceil_div(4 * tokens * columns, TOTALS_BYTES)
-    column_parts = min(round_up(min(for_memory, max(granules // 4, 1)), threads), granules)
-    for_threads = min(threads // column_parts, ceil_div(tokens, 16))
-    token_parts = max(ceil_div(for_memory, 4 * column_parts), for_threads, 1)
-    for token_part in range(token_parts):
-        first_token, stop_token = token_part * tokens // token_parts, (token_part + 1) * tokens // token_parts
-        for part in range(column_parts):
-            first = part * granules // column_parts * GRANULE
-            last = min((part + 1) * granules // column_parts * GRANULE, columns)
-            for expert in range(job.groups.experts):
-                row, stop = rows_of(job.groups, expert)
-                form = choose_form(job.weights, kernels, job.source.width, stop - row)
-                row = _first_row_from(job.epilogue.tokens, row, stop, first_token)
-                stop = _first_row_from(job.epilogue.tokens, row, stop, stop_token)
-                while row < stop:
-                    rows = even_cut(stop - row, MOST_ROWS, 1)
-                    add_piece(schedule, expert, row, rows, first, last, form)
-                    row += rows
-            task = close_task(schedule)
-            task.first_token, task.stop_token, task.first_column, task.stop_column = (
-                first_token,
-                stop_token,
-                first,
-                last,
-            )
-
-
-@jit
-def _first_row_from(tokens: int, low: int, high: int, token: int) -> int:
-    while low < high:
-        middle = (low + high) // 2
-        low, high = (middle + 1, high) if int64s(tokens)[middle] < token else (low, middle)
-    return low
-
-
-@jit
-def _staged_stride(job: Any, kernels: Any) -> int:
-    return padded(job.source.width * 4 // kernels.depth + 2)
-
-
-@jit
-def _plan_scratch(job: Any, kernels: Any, schedule: Any) -> None:
-    most_rows = sums_bytes = totals_bytes = 0
-    for index in range(schedule.piece_count):
-        piece = piece_at(schedule, index)
-        width = block_shape(job.weights, kernels, job.source.width, piece)[0]
-        most_rows, sums_bytes = (
-            max(most_rows, piece.rows),
-            max(sums_bytes, piece.rows * padded(4 * width * _halves(job))),
-        )
-    if job.epilogue.mode == COMBINE:
-        for index in range(schedule.task_count):
-            task = task_at(schedule, index)
-            size = (task.stop_token - task.first_token) * padded(4 * (task.stop_column - task.first_column))
-            totals_bytes = max(totals_bytes, size)
-    schedule.edge = LINE
-    schedule.packed = schedule.edge + EDGE_BYTES
-    schedule.rows = schedule.packed + PACKED_BYTES
-    schedule.sums = schedule.rows + most_rows * _staged_stride(job, kernels)
-    schedule.totals = schedule.sums + sums_bytes
-    schedule.scratch_bytes = schedule.totals + totals_bytes
-
-
-PACKED_BYTES = 8192 * 32 * 4  # the widest ragged block of the direct form; packed blocks are smaller
-
-
-@jit
 def work_on_product(workspace: int) -> None:
     schedule, scratch = as_schedule(workspace), claim_scratch(workspace)
     job = as_job(schedule.job)
     kernels, combining, totals = as_kernels(job.kernels), job.epilogue.mode == COMBINE, scratch + schedule.totals
     float32s(scratch + ONE)[0] = 1.0
-    staged_row, stride = -1, _staged_stride(job, kernels)
+    staged_row, stride = -1, staged_stride(job, kernels)
     while True:
         ticket = take_ticket(workspace)
         if ticket >= schedule.task_count:
@@ -194,14 +53,15 @@ def work_on_product(workspace: int) -> None:
         totals_stride = padded(4 * (task.stop_column - task.first_column))
         if combining:
             clear(totals, (task.stop_token - task.first_token) * totals_stride)
-        for index in range(task.first_piece, task.stop_piece):
-            piece = piece_at(schedule, index)
+        block = _first_block(job, schedule, task, task.first_piece)
+        while block[0] < task.stop_piece:
+            piece = piece_at(schedule, block[0])
             if piece.first_row != staged_row:
                 staged_row = piece.first_row
                 for row in range(piece.rows):
                     source = row_address(job.source, staged_row + row)
                     call(kernels.copy_row, (source, job.source.width, scratch + schedule.rows + row * stride))
-            _run_piece(job, kernels, schedule, scratch, task, index)
+            block = _run_block(job, schedule, scratch, task, block)
         if combining:
             for token in range(task.first_token, task.stop_token):
                 out = job.epilogue.out + (token * job.weights.columns + task.first_column) * kernels.row_size
@@ -210,56 +70,63 @@ def work_on_product(workspace: int) -> None:
 
 
 @jit
-def _weight_address(job: Any, piece: Any, column: int, depth: int) -> int:
-    return int64s(job.weights.table)[piece.expert] + column * job.weights.out_stride + depth * job.weights.in_stride
+def _first_block(job: Any, schedule: Any, task: Any, index: int) -> Block:
+    if index >= task.stop_piece:
+        return index, 0, 0, 0, 0, 0
+    piece = piece_at(schedule, index)
+    width, length = block_shape(job.weights, as_kernels(job.kernels), job.source.width, piece)
+    return index, piece.first_column, 0, 0, width, length
 
 
 @jit
-def _run_piece(job: Any, kernels: Any, schedule: Any, scratch: int, task: Any, index: int) -> None:
-    piece, weights, inner, halves = piece_at(schedule, index), job.weights, job.source.width, _halves(job)
-    width, length = block_shape(weights, kernels, inner, piece)
-    sums, sums_stride, half_columns = scratch + schedule.sums, padded(4 * width * halves), weights.columns // halves
-    buffers = (scratch, scratch + schedule.packed, scratch + schedule.edge)
-    for column in range(piece.first_column, piece.stop_column, width):
-        columns = min(width, piece.stop_column - column)
-        for half in range(halves):
-            for depth in range(0, inner, length):
-                # Each block fetches the one after it: (address, columns, inner).
-                if depth + length < inner:
-                    address = _weight_address(job, piece, half * half_columns + column, depth + length)
-                    following = (address, columns, min(length, inner - depth - length))
-                elif half + 1 < halves:
-                    following = (_weight_address(job, piece, half_columns + column, 0), columns, min(length, inner))
-                elif column + width < piece.stop_column:
-                    next_columns = min(width, piece.stop_column - column - width)
-                    following = (_weight_address(job, piece, column + width, 0), next_columns, min(length, inner))
-                elif index + 1 < task.stop_piece:
-                    after = piece_at(schedule, index + 1)
-                    next_columns, next_length = block_shape(weights, kernels, inner, after)
-                    following = (
-                        _weight_address(job, after, after.first_column, 0),
-                        next_columns,
-                        min(next_length, inner),
-                    )
-                else:
-                    following = (0, 1, 1)
+def _next_block(job: Any, schedule: Any, task: Any, block: Block) -> Block:
+    index, column, half, depth, width, length = block
+    if depth + length < job.source.width:
+        return index, column, half, depth + length, width, length
+    if half + 1 < halves_of(job):
+        return index, column, half + 1, 0, width, length
+    if column + width < piece_at(schedule, index).stop_column:
+        return index, column + width, 0, 0, width, length
+    return _first_block(job, schedule, task, index + 1)
 
-                source = _weight_address(job, piece, half * half_columns + column, depth)
-                start = scratch + schedule.rows + depth * 4 // kernels.depth
-                operands = (start, _staged_stride(job, kernels), piece.rows, sums + 4 * width * half, sums_stride)
-                if piece.form == DOT:
-                    dot_block(weights, kernels, operands, source, columns, inner, following[0], scratch)
-                else:
-                    numbers, direct = min(length, inner - depth), piece.form == DIRECT
-                    tile_block(weights, kernels, operands, source, columns, numbers, following, direct, depth, buffers)
-        _finish(job, kernels, schedule, scratch, task, piece, column, columns, width)
+
+@jit
+def _weights_of(job: Any, schedule: Any, task: Any, block: Block) -> tuple[int, int, int]:
+    """(address, columns, inner); the address is 0 past the task's end."""
+    index, column, half, depth, width, length = block
+    if index >= task.stop_piece:
+        return 0, 1, 1
+    piece, weights = piece_at(schedule, index), job.weights
+    offset = (half * weights.columns // 2 + column) * weights.out_stride + depth * weights.in_stride
+    columns, inner = min(width, piece.stop_column - column), min(length, job.source.width - depth)
+    return int64s(weights.table)[piece.expert] + offset, columns, inner
+
+
+@jit
+def _run_block(job: Any, schedule: Any, scratch: int, task: Any, block: Block) -> Block:
+    """Multiply by one block while fetching the next, which is returned."""
+    index, column, half, depth, width, _ = block
+    kernels, piece, halves = as_kernels(job.kernels), piece_at(schedule, index), halves_of(job)
+    following = _next_block(job, schedule, task, block)
+    weights, ahead = _weights_of(job, schedule, task, block), _weights_of(job, schedule, task, following)
+    start, sums = scratch + schedule.rows + depth * 4 // kernels.depth, scratch + schedule.sums + 4 * width * half
+    operands = (start, staged_stride(job, kernels), piece.rows, sums, padded(4 * width * halves))
+    if piece.form == DOT:
+        dot_block(job.weights, kernels, operands, weights, ahead[0], scratch)
+    else:
+        buffers = (scratch, scratch + schedule.packed, scratch + schedule.edge)
+        tile_block(job.weights, kernels, operands, weights, ahead, piece.form == DIRECT, depth, buffers)
+    if following[2] == following[3] == 0:
+        _finish(job, schedule, scratch, task, piece, column, weights[1], width)
+    return following
 
 
 @jit
 def _finish(
-    job: Any, kernels: Any, schedule: Any, scratch: int, task: Any, piece: Any, column: int, columns: int, width: int
+    job: Any, schedule: Any, scratch: int, task: Any, piece: Any, column: int, columns: int, width: int
 ) -> None:
-    epilogue, halves, size, total = job.epilogue, _halves(job), kernels.row_size, job.weights.columns
+    kernels = as_kernels(job.kernels)
+    epilogue, halves, size, total = job.epilogue, halves_of(job), kernels.row_size, job.weights.columns
     unwanted = scratch + schedule.edge  # takes what nobody keeps
     spread = 2 if epilogue.interleaved else 1
     totals_stride, units = padded(4 * (task.stop_column - task.first_column)), total // epilogue.branches

@@ -9,9 +9,7 @@ as_kernels, as_piece, as_schedule, as_task = map(viewer, (Kernels, Piece, Schedu
 PIECE_BYTES, TASK_BYTES, SCHEDULE_BYTES = (8 * len(record._fields) for record in (Piece, Task, Schedule))
 PAGE = 4096
 
-# Costs are in multiplications. Fetching a weight takes as long as using it on this many rows.
-FETCH_COST = 12
-SMALLEST_TASK = 400_000
+SMALLEST_TASK = 400_000  # costs are in multiplications
 
 
 @jit

@@ -1,15 +1,14 @@
 """A counting sort of token slots by expert."""
 
-from moiety.kernels.cpu.intrinsics import clear, float32s, int64s, jit
+from moiety.kernels.cpu.intrinsics import clear, float32s, int64s
 
-BAD_ID, TOO_MANY = -1, -2
+FAULT = -1
 
 
-@jit
 def sort_slots(ids: int, gates: int, tokens: int, k: int, experts: int, max_rows: int, out: int) -> int:
     """Fill `out` with offsets [E + 2], tokens [R] and slots [R] in int64, and then gates [R] in float32.
 
-    Returns the number of live rows, or a fault.
+    Returns the number of live rows, or FAULT for a bad id or too many rows.
     """
     # Counts start two places up, so that filling moves each expert's start to its own place.
     offsets, row_tokens = int64s(out), out + 8 * (experts + 2)
@@ -18,13 +17,13 @@ def sort_slots(ids: int, gates: int, tokens: int, k: int, experts: int, max_rows
     for slot in range(tokens * k):
         expert = int64s(ids)[slot]
         if expert < 0 or expert > experts:
-            return BAD_ID
+            return FAULT
         if expert < experts:
             offsets[expert + 2] += 1
     for expert in range(experts):
         offsets[expert + 2] += offsets[expert + 1]
     if offsets[experts + 1] > max_rows:
-        return TOO_MANY
+        return FAULT
     for token in range(tokens):
         for slot in range(token * k, (token + 1) * k):
             expert = int64s(ids)[slot]

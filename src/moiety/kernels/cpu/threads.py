@@ -8,13 +8,15 @@ import ctypes
 import os
 import threading
 from array import array
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import torch
 
+from moiety.kernels.cpu.layout import BAD_OFFSETS, DONE
+from moiety.kernels.cpu.loops import Program
 from moiety.kernels.cpu.memory import allocate
 
-FIRST_WORKSPACE = 8 << 20
+FIRST_WORKSPACE = 1 << 20
 KEPT_PER_THREAD = 24 << 20
 
 _Worker = ctypes.CFUNCTYPE(None, ctypes.c_int64)
@@ -29,10 +31,14 @@ def _find_openmp() -> int:
 def _python_team(worker: int, workspace: int, threads: int, flags: int) -> None:
     """GOMP_parallel, for a torch without it, and for a forked child, where it would wait for threads that are gone."""
     run = _Worker(worker)
-    others = [_local.pool.submit(run, workspace) for _ in range(threads - 1)]
+    others = []
+    try:
+        for _ in range(threads - 1):
+            others.append(_local.pool.submit(run, workspace))
+    except RuntimeError:  # no more threads can start; any one worker finishes the job
+        pass
     run(workspace)
-    for other in others:
-        other.result()
+    wait(others)
 
 
 class _Local(threading.local):
@@ -56,14 +62,16 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
-def run(start, worker: int, fields: tuple[int, ...]) -> int:
+def run(program: Program, fields: tuple[int, ...]) -> None:
     """Run a job, given every field after its `Team`."""
     workspace, threads = _local.workspace, torch.get_num_threads()
     while True:
         job = array("q", (_parallel, threads, workspace.data_ptr(), workspace.numel(), *fields))
-        result = start(job.buffer_info()[0], worker)
-        if result <= 0:
-            return result
+        result = program.start(job.buffer_info()[0], program.worker)
+        if result == DONE:
+            return
+        if result == BAD_OFFSETS:
+            raise ValueError("grouping.offsets must start at 0, never fall, and end within the rows")
         workspace = allocate((result * 5 // 4,), torch.uint8)
         if result <= KEPT_PER_THREAD * threads:
             _local.workspace = workspace

@@ -13,8 +13,8 @@ def unroll(weights: Format) -> int:
 
 
 def direct_prefetches(weights: Format) -> int:
-    """Enough to fetch as fast as the kernel reads."""
-    return unroll(weights) * weights.isa.tile_vectors * _vector_bytes(weights) // LINE or 1
+    """Enough to fetch as fast as the kernel reads, and one more for rows that do not start on a cache line."""
+    return unroll(weights) * weights.isa.tile_vectors * _vector_bytes(weights) // LINE + 1
 
 
 def dot_prefetches(weights: Format) -> int:
@@ -28,8 +28,8 @@ def _vector_bytes(weights: Format) -> int:
 class _Prefetcher:
     """A `Cursor`, held in registers. Prefetching never faults, so it may run past the weights."""
 
-    def __init__(self, cursor: Value, count: int) -> None:
-        self.cursor, self.count = cursor, count
+    def __init__(self, cursor: Value, count: int, level: int) -> None:
+        self.cursor, self.count, self.level = cursor, count, level
         position, row_end, self.step, self.row_bytes, self.stride = (
             (cursor + 8 * field).load(I64) for field in range(len(Cursor._fields))
         )
@@ -38,7 +38,7 @@ class _Prefetcher:
     def advance(self) -> None:
         position, row_end = self.position.get(), self.row_end.get()
         for _ in range(self.count):
-            position.prefetch()
+            position.prefetch(self.level)
             position += self.step
         inside, next_end = position < row_end, row_end + self.stride
         self.position.set(position.where(inside, next_end - self.row_bytes))
@@ -76,7 +76,7 @@ def tile(
     panel_bytes = 4 * lanes * vectors
     starts = [rows + (4 * row if kind == "outer" else row_stride * row) for row in range(height)]
     row_step = panel_bytes if kind == "outer" else 4
-    ahead = _Prefetcher(cursor, direct_prefetches(weights) if kind == "direct" else PREFETCHES)
+    ahead = _Prefetcher(cursor, direct_prefetches(weights) if kind == "direct" else PREFETCHES, level=2)
 
     with emit.loop(0, panels) as panel:
         columns = Variable(source + panel * (lanes * vectors * weights.size if kind == "direct" else source_stride))
@@ -134,7 +134,7 @@ def dot(
     lanes, depth = weights.isa.lanes, weights.depth
     span = lanes * depth
     starts = [rows + row_stride * row for row in range(height)]
-    ahead = _Prefetcher(cursor, dot_prefetches(weights))
+    ahead = _Prefetcher(cursor, dot_prefetches(weights), level=1)
 
     with emit.loop(0, columns, DOT_COLUMNS) as column:
         # Past the last column, compute that one again; the sums have room for it.

@@ -1,0 +1,65 @@
+"""Loops that do nothing but multiply, or nothing but read. Benchmarks time them to learn the machine's limit."""
+
+import ctypes
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+
+from moiety.kernels.cpu import compiler
+from moiety.kernels.cpu.emitter import F32, I32, Emitter, Value, Variable
+from moiety.kernels.cpu.formats import Format
+from moiety.kernels.cpu.isa import InstructionSet
+from moiety.kernels.cpu.layout import LINE, TILE_ROWS
+
+_Loop = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
+_PASSES = 4_000_000
+_STREAMS = 4
+
+
+def multiply(isa: InstructionSet, dtype: torch.dtype) -> int:
+    """Keep every thread's multipliers busy for some milliseconds. Returns the FLOPs done."""
+    numbers = Format.of(isa, dtype, dtype)
+    operands = torch.randn(torch.get_num_threads(), 1024, dtype=dtype if numbers.depth == 2 else torch.float32)
+    _on_every_thread(_loops(numbers)["multiply"], operands, _PASSES)
+    return 2 * len(operands) * _PASSES * TILE_ROWS * isa.tile_vectors * isa.lanes * numbers.depth
+
+
+def read(isa: InstructionSet, memory: Tensor) -> int:
+    """Read a flat tensor, a part on each thread, and overwrite a few values. Returns the bytes read."""
+    parts = memory.view(torch.uint8).tensor_split(torch.get_num_threads())
+    stream = len(parts[-1]) // (_STREAMS * LINE) * LINE
+    _on_every_thread(_loops(Format.of(isa, torch.float32, torch.float32))["read"], parts, stream)
+    return len(parts) * _STREAMS * stream
+
+
+def _on_every_thread(address: int, parts: Tensor | tuple[Tensor, ...], count: int) -> None:
+    with ThreadPoolExecutor(len(parts)) as pool:
+        list(pool.map(lambda part: _Loop(address)(part.data_ptr(), count), parts))
+
+
+@cache
+def _loops(numbers: Format) -> dict[str, int]:
+    writers = {"multiply": partial(_multiply, numbers=numbers), "read": partial(_read, lanes=numbers.isa.lanes)}
+    return compiler.load(numbers.isa, ("limits", numbers), writers)
+
+
+def _multiply(emit: Emitter, operands: Value, passes: Value, *, numbers: Format) -> None:
+    lanes = numbers.isa.lanes
+    homes = [operands + 4 * lanes * i for i in range(TILE_ROWS * numbers.isa.tile_vectors + 2)]
+    left, right, *totals = (Variable(home.load(F32, lanes)) for home in homes)
+    with emit.loop(0, passes):
+        for total in totals:
+            total.set(numbers.multiply_add(left.get(), right.get(), total.get()))
+    for home, total in zip(homes, totals, strict=False):
+        home.store(total.get())
+
+
+def _read(emit: Emitter, memory: Value, stream: Value, *, lanes: int) -> None:
+    total = Variable(memory.load(I32, lanes))
+    with emit.loop(0, stream, LINE) as offset:
+        for line in (memory + stream * i + offset for i in range(_STREAMS)):
+            (line + 2048).prefetch(1)
+            total.set(total.get() & line.load(I32, lanes))
+    memory.store(total.get())

@@ -1,0 +1,33 @@
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from moiety.kernels.cpu import isa
+
+CPU_SETS = [f"cpu-{instructions.name}" for instructions in isa.runnable()]
+
+
+def select(name, monkeypatch):
+    backend, _, instructions = name.partition("-")
+    if instructions:
+        monkeypatch.setattr(isa, "selected", lambda: isa.INSTRUCTION_SETS[instructions])
+    if backend == "triton" and not find_spec("triton"):
+        pytest.skip("needs Triton")
+    return backend
+
+
+@pytest.fixture(params=["reference", *CPU_SETS, "grouped_mm", "triton"])
+def backend(request, monkeypatch):
+    """Every back end, and the CPU's once for each instruction set that runs here."""
+    return select(request.param, monkeypatch)
+
+
+@pytest.fixture(params=CPU_SETS)
+def each_instruction_set(request, monkeypatch):
+    select(request.param, monkeypatch)
+
+
+@pytest.fixture
+def device(backend):
+    return "cuda" if backend in ("grouped_mm", "triton") and torch.cuda.is_available() else "cpu"
