@@ -12,6 +12,7 @@ from moiety.kernels.reference import Reference
 # Compute capabilities on which benchmarks/gpu_check.sh has passed on a real card. docs/gpu.md lists the runs.
 VERIFIED: frozenset[tuple[int, int]] = frozenset()
 
+_HAS_TRITON = find_spec("triton") is not None
 _PLAIN, _GROUPED_MM = Reference(), GroupedMM()
 
 
@@ -22,7 +23,7 @@ def is_tuned(device: torch.device, dtype: torch.dtype) -> bool:
         and _is_nvidia(device)
         and dtype != torch.float64
         and torch.cuda.get_device_capability(device) in VERIFIED
-        and _has_triton()
+        and _HAS_TRITON
     )
 
 
@@ -43,7 +44,7 @@ def by_name(name: str, x: Tensor) -> Reference:
 
 @cache
 def _triton(device: torch.device) -> Reference:
-    if not _has_triton():
+    if not _HAS_TRITON:
         raise ImportError('backend="triton" needs Triton, from the extra `gpu`: pip install "moiety[gpu]"')
     from moiety.kernels.gpu.backend import Triton
     from moiety.kernels.gpu.language import INTERPRETED
@@ -66,8 +67,3 @@ def _triton(device: torch.device) -> Reference:
 
 def _is_nvidia(device: torch.device) -> bool:
     return device.type == "cuda" and torch.version.hip is None
-
-
-@cache
-def _has_triton() -> bool:
-    return find_spec("triton") is not None

@@ -9,12 +9,12 @@ import triton.language as tl
 from torch import Tensor
 
 from moiety.kernels.gpu.activation import gated, plain
-from moiety.kernels.gpu.language import get, launch, narrow, put
+from moiety.kernels.gpu.language import accumulator, get, launch, narrow, put
 from moiety.kernels.gpu.matrices import locate, matrix_of
 from moiety.kernels.gpu.sorting import read_ids
-from moiety.kernels.gpu.tiles import Card, Tile, blocks, power_of_two
+from moiety.kernels.gpu.tiles import Card, blocks, power_of_two
 from moiety.kernels.reference import Call
-from moiety.kernels.weights import Parts, is_transposed, shape_of
+from moiety.kernels.weights import shape_of
 
 _MAX_K = 16
 _MAX_SLOTS = 64
@@ -23,7 +23,8 @@ _MAX_SLOTS = 64
 def suits(call: Call) -> bool:
     tokens, k = call.expert_ids.shape
     rarely_shared = tokens == 1 or tokens * k <= min(shape_of(call.w_up)[0] // 4, _MAX_SLOTS)
-    return rarely_shared and 0 < k <= _MAX_K and call.max_rows == tokens * k
+    rows_are_dense = call.w_up[0].stride(-1) == call.w_down[0].stride(-1) == 1
+    return rarely_shared and rows_are_dense and 0 < k <= _MAX_K and call.max_rows == tokens * k
 
 
 def decode(card: Card, call: Call) -> Tensor:
@@ -33,7 +34,7 @@ def decode(card: Card, call: Call) -> Tensor:
     hidden, y = x.new_empty(tokens * k, n), x.new_empty(tokens, width)
     (up, up_table, up_layout), (down, down_table, down_layout) = locate(call.w_up), locate(call.w_down)
 
-    tile = _tile(card, call.w_up)
+    tile = card.tiles["vector"]
     launch(
         _up,
         tokens * k * blocks(n, tile.columns),
@@ -50,9 +51,7 @@ def decode(card: Card, call: Call) -> Tensor:
         tile,
         call.activation,
         num_warps=tile.warps,
-        num_stages=tile.stages,
     )
-    tile = _tile(card, call.w_down)
     launch(
         _down,
         tokens * blocks(width, tile.columns),
@@ -70,13 +69,8 @@ def decode(card: Card, call: Call) -> Tensor:
         down_layout,
         tile,
         num_warps=tile.warps,
-        num_stages=tile.stages,
     )
     return y
-
-
-def _tile(card: Card, weight: Parts) -> Tile:
-    return card.tiles["vector_transposed" if is_transposed(weight) else "vector"]
 
 
 @triton.jit
@@ -86,29 +80,44 @@ def _project(
     table: tl.tensor,
     bias: tl.tensor,
     expert: tl.tensor,
-    column: tl.tensor,
-    mask: tl.tensor,
+    first: tl.tensor,
+    spacing: tl.constexpr,
+    count: tl.tensor,
     layout: tl.constexpr,
-    depth: tl.constexpr,
+    tile: tl.constexpr,
 ) -> tl.tensor:
-    """[parts, columns]: each part's vector times some rows of its expert's matrix, rounded as a stored row would be.
+    """[parts, columns]: each part's vector times `count` rows of its expert's matrix, rounded as a stored row would be.
 
-    `vectors` and `expert` are [parts, 1]; `column` and `mask` are [parts, columns].
+    `vectors`, `expert` and `first` are [parts, 1]. The rows start at `first` and are `spacing` apart.
     """
     dtype: tl.constexpr = vectors.dtype.element_ty
+    parts: tl.constexpr = expert.shape[0]
+    columns: tl.constexpr = tile.columns
+    depth: tl.constexpr = tile.depth // parts
     live = expert < layout.experts
     expert = tl.where(live, expert, 0)
-    mask &= live
-    starts = matrix_of(weight, table, expert, layout) + column.to(tl.int64) * layout.width_stride
-    total = tl.zeros((column.shape[0], column.shape[1], depth), tl.float32)
-    for step in tl.range(0, layout.depth, depth, loop_unroll_factor=2):
-        at = step + tl.arange(0, depth)[None, None, :]
-        inside = (at < layout.depth) | (layout.depth % depth == 0)
-        values = tl.load(starts[:, :, None] + at.to(tl.int64) * layout.depth_stride, mask[:, :, None] & inside, 0.0)
-        total += narrow(values, dtype).to(tl.float32) * get(vectors[:, :, None] + at, live[:, :, None] & inside)
-    result = tl.sum(total, 2)
+    starts = matrix_of(weight, table, expert, layout) + first.to(tl.int64) * layout.width_stride
+
+    # One block a column, each shaped like the vectors. A single block would be shuffled through shared memory.
+    totals = ()
+    for _index in tl.static_range(columns):
+        totals += (accumulator(parts, depth),)
+    for step in tl.range(0, layout.depth, depth, num_stages=tile.stages):
+        at = step + tl.arange(0, depth)[None, :]
+        mask = live & ((at < layout.depth) | (layout.depth % depth == 0))
+        vector, added = get(vectors + at, mask), ()
+        for index in tl.static_range(columns):
+            values = tl.load(starts + index * spacing * layout.width_stride + at, mask & (index < count), 0.0)
+            added += (totals[index] + narrow(values, dtype).to(tl.float32) * vector,)
+        totals = added
+
+    column = tl.arange(0, columns)[None, :]
+    result = accumulator(parts, columns)
+    for index in tl.static_range(columns):
+        result = tl.where(column == index, tl.sum(totals[index], 1, keep_dims=True), result)
     if bias is not None:
-        result += narrow(get(bias + expert.to(tl.int64) * layout.width + column, mask), dtype).to(tl.float32)
+        biases = get(bias + expert.to(tl.int64) * layout.width + first + column * spacing, live & (column < count))
+        result += narrow(biases, dtype).to(tl.float32)
     return narrow(result, dtype).to(tl.float32)
 
 
@@ -126,21 +135,20 @@ def _up(
     tile: tl.constexpr,
     activation: tl.constexpr,
 ) -> None:
-    """Some hidden units of one slot."""
+    """Some hidden units of one slot, from both branches at once."""
     n: tl.constexpr = layout.width // activation.branches
-    slot = tl.program_id(0) % count
-    unit = tl.program_id(0) // count * tile.columns + tl.arange(0, tile.columns)
+    spacing: tl.constexpr = 2 if activation.interleaved else 1
+    slot, start = tl.program_id(0) % count, tl.program_id(0) // count * tile.columns
     branch = tl.arange(0, activation.branches)[:, None]
-    column = 2 * unit[None, :] + branch if activation.interleaved else unit[None, :] + n * branch
-    same = tl.zeros_like(branch) + slot
-    expert = read_ids(ids, same, same < count, layout.experts)[0]
-    mask = tl.broadcast_to(unit[None, :] < n, column.shape)
-    pre = _project(x + same // k * layout.depth, weight, table, bias, expert, column, mask, layout, tile.depth)
+    first = 2 * start + branch if activation.interleaved else start + n * branch
+    expert = tl.zeros_like(branch) + read_ids(ids, slot, slot < count, layout.experts)[0]
+    pre = _project(x + slot // k * layout.depth, weight, table, bias, expert, first, spacing, n - start, layout, tile)
+    unit = start + tl.arange(0, tile.columns)
     if activation.gated:
         gate, up = tl.split(pre.T)
         value = gated(gate, up, activation)[0]
     else:
-        value = plain(tl.reshape(pre, (tile.columns,)), activation)[0]
+        value = plain(tl.reshape(pre, unit.shape), activation)[0]
     put(hidden + slot * n + unit, value, unit < n)
 
 
@@ -160,14 +168,12 @@ def _down(
     tile: tl.constexpr,
 ) -> None:
     """Some columns of one token, from all its slots at once."""
-    token = tl.program_id(0) % tokens
-    column = tl.program_id(0) // tokens * tile.columns + tl.arange(0, tile.columns)
+    token, start = tl.program_id(0) % tokens, tl.program_id(0) // tokens * tile.columns
     choice = tl.arange(0, parts)[:, None]
     slot = token * k + choice
     expert, faulty = read_ids(ids, slot, choice < k, layout.experts)
-    columns = tl.broadcast_to(column[None, :], (parts, tile.columns))
-    outputs = _project(
-        hidden + slot * layout.depth, weight, table, bias, expert, columns, columns < layout.width, layout, tile.depth
-    )
+    vectors, first = hidden + slot * layout.depth, tl.zeros_like(choice) + start
+    outputs = _project(vectors, weight, table, bias, expert, first, 1, layout.width - start, layout, tile)
     terms = tl.where(faulty, float("nan"), outputs * get(gates + slot, expert < layout.experts))
+    column = start + tl.arange(0, tile.columns)
     put(y + token * layout.width + column, tl.sum(terms, 0), column < layout.width)

@@ -55,6 +55,8 @@ def activate(
     columns: tl.constexpr = total.shape[1]
     n: tl.constexpr = width // activation.branches
     first = block * (columns // activation.branches)
+    if hidden.dtype.element_ty == tl.float16:
+        total += 0.0  # without it, the assembler in Triton 3.6 stops overlapping Hopper's matrix instructions
     total = narrow(total, hidden.dtype.element_ty)
     if activation.gated and not activation.interleaved:
         gate, up = halves(total)
@@ -86,15 +88,17 @@ def differentiate(
 ) -> tl.tensor:
     """From `dy @ w_down`, store the pre-activation's gradient and the hidden values times their `gate`.
 
+    `d_hidden` comes rounded, so it waits in half the registers.
     Returns these columns' share of the gate's gradient, `<d_hidden, hidden>`.
     """
     columns: tl.constexpr = d_hidden.shape[1]
-    if d_hidden.shape[0] * columns > _PIECE * threads:
+    if d_hidden.shape[0] * columns * (1 + activation.interleaved) > _PIECE * threads:
         left, right = halves(d_hidden)
         share = differentiate(left, gate, tensors, place, first, n, activation, threads)
         share += differentiate(right, gate, tensors, place, first + columns // 2, n, activation, threads)
     else:
         pre, d_pre, scaled = tensors
+        d_hidden = d_hidden.to(tl.float32)
         incoming = gate * d_hidden
         if not activation.gated:
             hidden, by_pre = plain(_load(pre, place, first, columns, n, n), activation)

@@ -48,6 +48,12 @@ def get(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def accumulator(rows: tl.constexpr, columns: tl.constexpr) -> tl.tensor:
+    # As arguments, a constant's fields become constants. Triton 3.6 cannot put them in a tuple as they are.
+    return tl.zeros((rows, columns), tl.float32)
+
+
+@triton.jit
 def multiply_add(left: tl.tensor, right: tl.tensor, total: tl.tensor, precision: tl.constexpr) -> tl.tensor:
     if INTERPRETED:  # which would multiply the bits of bfloat16 as integers
         left, right = left.to(tl.float32), right.to(tl.float32)

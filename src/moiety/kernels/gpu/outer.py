@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moiety.kernels.gpu.language import banded, launch, multiply_add, precision, put
+from moiety.kernels.gpu.language import accumulator, banded, launch, multiply_add, precision, put
 from moiety.kernels.gpu.product import Rows
 from moiety.kernels.gpu.tiles import Card, blocks, fitted
 
@@ -15,7 +15,7 @@ def outer(card: Card, left: Rows, right: Rows, offsets: Tensor | None, dtype: to
     experts, p, q = 1 if offsets is None else len(offsets) - 1, left.values.shape[1], right.values.shape[1]
     out = left.values.new_empty(experts, p, q, dtype=dtype)
     tile = card.tiles["float32" if left.values.dtype == torch.float32 else "outer"]
-    tile = fitted(tile, p, q, tile.depth)
+    tile = fitted(tile, p, q, tile.depth, left.values.dtype)
     launch(
         _outer,
         experts * blocks(p, tile.rows) * blocks(q, tile.columns),
@@ -76,8 +76,8 @@ def _outer(
         start, end = tl.load(offsets + expert).to(tl.int32), tl.load(offsets + expert + 1).to(tl.int32)
 
     term = tl.arange(0, tile.depth)
-    total = tl.zeros((tile.rows, tile.columns), tl.float32)
-    # Token numbers are read one step early. Read in the same step, they would take half of the pipeline's stages.
+    total = accumulator(tile.rows, tile.columns)
+    # Token numbers are carried from the step before. Otherwise Triton gives them half of the pipeline's stages.
     from_left, from_right = _sources(left_slots, start + term, end, k), _sources(right_slots, start + term, end, k)
     for step in range(start, end, tile.depth):
         row = step + term

@@ -11,7 +11,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moiety.kernels.activation import Activation
 from moiety.kernels.gpu.epilogues import activate, differentiate, store
-from moiety.kernels.gpu.language import banded, get, launch, multiply_add, narrow, precision
+from moiety.kernels.gpu.language import accumulator, banded, get, launch, multiply_add, narrow, precision
 from moiety.kernels.gpu.matrices import Layout, locate, matrix_of
 from moiety.kernels.gpu.tiles import MEDIUM_ROWS, SHALLOW_DEPTH, Card, Tile, blocks, fitted, power_of_two
 from moiety.kernels.weights import Parts, shape_of
@@ -34,20 +34,18 @@ class _Plan:
     """What one compiled kernel does."""
 
     epilogue: str  # "store", "activate" or "differentiate"
-    activation: Activation | None
     k: int
     paired: bool  # a tile holds gate columns and, beside them, the up columns that lie half the width further
     rows_by_tma: bool
     weight_by_tma: bool
     expert_block: int
-    precision: str
 
 
 def multiply(card: Card, rows: Rows, weight: Parts, bias: Tensor | None, offsets: Tensor | None) -> Tensor:
     """[R, in] -> [R, out]. As in all results here, spare rows are left unwritten."""
     _, width, depth = shape_of(weight)
     out = rows.values.new_empty(rows.size, width)
-    tile = _tile(card, "shallow" if depth <= SHALLOW_DEPTH else "deep", rows, weight)
+    tile, weight = _prepare(card, "shallow" if depth <= SHALLOW_DEPTH else "deep", rows, weight)
     _run(card, tile, rows, weight, bias, offsets, "store", None, (out,))
     return out
 
@@ -59,7 +57,8 @@ def multiply_and_activate(
     width = shape_of(weight)[1]
     hidden = rows.values.new_empty(rows.size, width // activation.branches)
     pre = rows.values.new_empty(rows.size, width) if keep_pre else None
-    _run(card, _tile(card, "up", rows, weight), rows, weight, bias, offsets, "activate", activation, (hidden, pre))
+    tile, weight = _prepare(card, "up", rows, weight)
+    _run(card, tile, rows, weight, bias, offsets, "activate", activation, (hidden, pre))
     return hidden, pre
 
 
@@ -74,7 +73,8 @@ def multiply_and_differentiate(
     keep_scaled: bool,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """The pre-activation's gradient, terms [R, ?] that add up to each gate's, and `gate * hidden` if asked."""
-    n, tile = shape_of(weight)[1], _tile(card, "backward", dy, weight)
+    n = shape_of(weight)[1]
+    tile, weight = _prepare(card, "backward", dy, weight)
     d_pre = torch.empty_like(pre)
     shares = pre.new_empty(len(pre), blocks(n, tile.columns), dtype=torch.float32)
     scaled = pre.new_empty(len(pre), n) if keep_scaled else None
@@ -82,12 +82,14 @@ def multiply_and_differentiate(
     return d_pre, shares, scaled
 
 
-def _tile(card: Card, kind: str, rows: Rows, weight: Parts) -> Tile:
+def _prepare(card: Card, kind: str, rows: Rows, weight: Parts) -> tuple[Tile, Parts]:
+    """The tile for this product, and the weight in the type that it should read."""
     experts, width, depth = shape_of(weight)
     tile = card.product_tile(kind, rows.values.dtype, rows.size // experts)
-    if weight[0].dtype == torch.float32 and tile.rows <= MEDIUM_ROWS and tile is not card.tiles["float32"]:
-        depth = min(depth, tile.depth // 2)  # the table's tiles are sized for two bytes a weight
-    return fitted(tile, tile.rows, width, depth)
+    if rows.size // experts > MEDIUM_ROWS and weight[0].dtype != rows.values.dtype:
+        # Tensor cores read weights straight from shared memory. Narrowing on the way suits only tiles bound by memory.
+        weight = [part.to(rows.values.dtype) for part in weight]
+    return fitted(tile, tile.rows, width, depth, weight[0].dtype), weight
 
 
 def _run(
@@ -102,22 +104,21 @@ def _run(
     tensors: tuple[Tensor | None, ...],
 ) -> None:
     values = rows.values.contiguous()
-    if tile.rows > MEDIUM_ROWS and weight[0].dtype != values.dtype:
-        # Tensor cores read weights straight from shared memory. Narrowing on the way suits only tiles bound by memory.
-        weight = [part.to(values.dtype) for part in weight]
     first, table, layout = locate(weight)
     paired = epilogue == "activate" and activation is not None and activation.gated and not activation.interleaved
     row_map = _describe(values, [tile.rows, tile.depth]) if tile.tma and rows.slots is None else None
     weight_map = _describe_weight(first, layout, tile, paired) if tile.tma and table is None else None
+    if tile.tma and values.is_cuda:
+        # Triton encodes descriptors before it makes sure of a CUDA context, which autograd's thread may not have yet.
+        with torch.cuda.device_of(values):
+            torch.cuda.set_device(values.device)
     plan = _Plan(
         epilogue,
-        activation,
         rows.k,
         paired,
         row_map is not None,
         weight_map is not None,
         power_of_two(layout.experts),
-        precision(values.dtype),
     )
 
     # Each busy expert adds at most one partial tile. Spare programs find nothing to do.
@@ -140,6 +141,8 @@ def _run(
         layout,
         tile,
         plan,
+        activation,
+        precision(values.dtype),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
@@ -216,6 +219,8 @@ def _product(
     layout: tl.constexpr,
     tile: tl.constexpr,
     plan: tl.constexpr,
+    activation: tl.constexpr,
+    precision: tl.constexpr,
 ) -> None:
     each = tl.arange(0, plan.expert_block)
     if offsets is None:
@@ -226,49 +231,107 @@ def _product(
     tiles = tl.cdiv(ends - starts, tile.rows)
     spans = (starts, ends, tl.cumsum(tiles, 0) - tiles, tiles)
     row_tiles = tl.sum(tiles)
-    column_tiles: tl.constexpr = (layout.width + tile.columns - 1) // tile.columns
-    dtype: tl.constexpr = tensors[0].dtype.element_ty
-
-    for index in tl.range(
-        tl.program_id(0), row_tiles * column_tiles, tl.num_programs(0), flatten=tile.resident > 0, disable_licm=True
-    ):
-        row_tile, block = banded(index, row_tiles, column_tiles)
-        expert, first_row, end = _find_rows(row_tile, spans, tile.rows)
-        row = first_row + tl.arange(0, tile.rows)[:, None]
-        live = row < end
-        column, exists = _columns(block, layout.width, tile.columns, plan.paired)
-        term = tl.arange(0, tile.depth)
-        if not plan.rows_by_tma:
-            source = row if slots is None else tl.load(slots + row, live, 0).to(tl.int32) // plan.k
-            row_starts = values + source.to(tl.int64) * layout.depth
-        if not plan.weight_by_tma:
-            column_starts = matrix_of(weight, table, expert, layout) + column.to(tl.int64) * layout.width_stride
-
-        total = tl.zeros((tile.rows, tile.columns), tl.float32)
-        for step in range(0, layout.depth, tile.depth):
-            at = step + term
-            inside = (at < layout.depth) | (layout.depth % tile.depth == 0)
-            if plan.rows_by_tma:  # rows past the expert's end come too, but their results are never stored
-                left = values.load([first_row, step])
-            else:
-                left = tl.load(row_starts + at[None, :], live & inside[None, :], 0.0)
-            if plan.weight_by_tma:
-                right = _fetch_weight(weight, expert, block, step, layout, tile, plan.paired)
-            else:
-                along = at.to(tl.int64)[:, None] * layout.depth_stride
-                right = tl.load(column_starts + along, exists & inside[:, None], 0.0)
-            total = multiply_add(left, narrow(right, dtype), total, plan.precision)
-
-        if bias is not None:
-            total += narrow(get(bias + expert.to(tl.int64) * layout.width + column, exists), dtype).to(tl.float32)
-        place = (row.to(tl.int64), live)
-        if plan.epilogue == "store":
-            store(tensors[0], place, block * tile.columns, total, layout.width, layout.width)
-        elif plan.epilogue == "activate":
-            activate(total, tensors[0], tensors[1], place, block, layout.width, plan.activation)
-        else:
-            gate = get(tensors[3] + tl.load(slots + row, live, 0), live)
-            share = differentiate(
-                total, gate, tensors[:3], place, block * tile.columns, layout.width, plan.activation, 32 * tile.warps
+    count = row_tiles * ((layout.width + tile.columns - 1) // tile.columns)
+    if tile.resident:  # flattened, the next tile's loads run during this one's epilogue
+        for index in tl.range(tl.program_id(0), count, tl.num_programs(0), flatten=True, disable_licm=True):
+            _one_tile(
+                index,
+                row_tiles,
+                spans,
+                values,
+                slots,
+                weight,
+                table,
+                bias,
+                tensors,
+                layout,
+                tile,
+                plan,
+                activation,
+                precision,
             )
-            tl.store(tensors[4] + place[0] * column_tiles + block, share, live)
+    elif tl.program_id(0) < count:
+        _one_tile(
+            tl.program_id(0),
+            row_tiles,
+            spans,
+            values,
+            slots,
+            weight,
+            table,
+            bias,
+            tensors,
+            layout,
+            tile,
+            plan,
+            activation,
+            precision,
+        )
+
+
+@triton.jit
+def _one_tile(
+    index: tl.tensor,
+    row_tiles: tl.tensor,
+    spans: tl.tuple,
+    values: tl.tensor,
+    slots: tl.tensor,
+    weight: tl.tensor,
+    table: tl.tensor,
+    bias: tl.tensor,
+    tensors: tl.tuple,
+    layout: tl.constexpr,
+    tile: tl.constexpr,
+    plan: tl.constexpr,
+    activation: tl.constexpr,
+    precision: tl.constexpr,
+) -> None:
+    dtype: tl.constexpr = tensors[0].dtype.element_ty
+    column_tiles: tl.constexpr = (layout.width + tile.columns - 1) // tile.columns
+    row_tile, block = banded(index, row_tiles, column_tiles)
+    expert, first_row, end = _find_rows(row_tile, spans, tile.rows)
+    row = first_row + tl.arange(0, tile.rows)[:, None]
+    live = row < end
+    column, exists = _columns(block, layout.width, tile.columns, plan.paired)
+    term = tl.arange(0, tile.depth)
+    if not plan.rows_by_tma:
+        source = row if slots is None else tl.load(slots + row, live, 0).to(tl.int32) // plan.k
+        row_starts = values + source.to(tl.int64) * layout.depth
+    if not plan.weight_by_tma:
+        column_starts = matrix_of(weight, table, expert, layout) + column.to(tl.int64) * layout.width_stride
+
+    total = accumulator(tile.rows, tile.columns)
+    for step in range(0, layout.depth, tile.depth):
+        at = step + term
+        inside = (at < layout.depth) | (layout.depth % tile.depth == 0)
+        if plan.rows_by_tma:  # rows past the expert's end come too, but their results are never stored
+            left = values.load([first_row, step])
+        else:
+            left = tl.load(row_starts + at[None, :], live & inside[None, :], 0.0)
+        if plan.weight_by_tma:
+            right = _fetch_weight(weight, expert, block, step, layout, tile, plan.paired)
+        else:
+            along = at.to(tl.int64)[:, None] * layout.depth_stride
+            right = tl.load(column_starts + along, exists & inside[:, None], 0.0)
+        total = multiply_add(left, narrow(right, dtype), total, precision)
+
+    if bias is not None:
+        total += narrow(get(bias + expert.to(tl.int64) * layout.width + column, exists), dtype).to(tl.float32)
+    place = (row.to(tl.int64), live)
+    if plan.epilogue == "store":
+        store(tensors[0], place, block * tile.columns, total, layout.width, layout.width)
+    elif plan.epilogue == "activate":
+        activate(total, tensors[0], tensors[1], place, block, layout.width, activation)
+    else:
+        gate = get(tensors[3] + tl.load(slots + row, live, 0), live)
+        share = differentiate(
+            narrow(total, dtype),
+            gate,
+            tensors[:3],
+            place,
+            block * tile.columns,
+            layout.width,
+            activation,
+            32 * tile.warps,
+        )
+        tl.store(tensors[4] + place[0] * column_tiles + block, share, live)

@@ -93,9 +93,9 @@ def _count(ids: tl.tensor, counts: tl.tensor, ranks: tl.tensor, count: tl.tensor
     slot = chunk * _CHUNK + tl.arange(0, _CHUNK)
     expert = read_ids(ids, slot, slot < count, experts)[0]
     same = expert[:, None] == expert[None, :]
-    rank = tl.sum((same & (slot[None, :] < slot[:, None])).to(tl.int32), 1)
+    rank = tl.sum((same & (slot[:, None] < slot[None, :])).to(tl.int32), 0)
     tl.store(ranks + slot, rank, slot < count)
-    tl.store(counts + 1 + expert.to(tl.int64) * tl.num_programs(0) + chunk, tl.sum(same.to(tl.int32), 1), rank == 0)
+    tl.store(counts + 1 + expert.to(tl.int64) * tl.num_programs(0) + chunk, tl.sum(same.to(tl.int32), 0), rank == 0)
 
 
 @triton.jit(do_not_specialize=["count", "max_rows"])

@@ -27,7 +27,7 @@ class Tile:
 
     rows: int
     columns: int
-    depth: int
+    depth: int  # for 16-bit operands; float32 gets half, and so the same bytes
     warps: int
     stages: int  # steps whose loads are in flight
     tma: bool  # load with the tensor memory accelerator, where the layout allows
@@ -56,13 +56,13 @@ class Card:
 
 
 @cache
-def fitted(tile: Tile, rows: int, columns: int, depth: int) -> Tile:
+def fitted(tile: Tile, rows: int, columns: int, depth: int, dtype: torch.dtype) -> Tile:
     """The tile, cut down to a small problem, but not below what tensor cores take."""
     return replace(
         tile,
         rows=min(tile.rows, max(16, power_of_two(rows))),
         columns=min(tile.columns, max(32, power_of_two(columns))),
-        depth=min(tile.depth, max(16, power_of_two(depth))),
+        depth=max(16, min(tile.depth * 2 // dtype.itemsize, power_of_two(depth))),
     )
 
 
