@@ -225,6 +225,14 @@ def test_routers_keep_their_own_product():
         assert (paths[router], paths["lm_head"]) == ("original", "dense")
 
 
+def test_a_gated_layer_is_not_taken_for_a_router():
+    class SomeMoeGatedDeltaNet(nn.Sequential):
+        pass
+
+    model = nn.Sequential(SomeMoeGatedDeltaNet(nn.Linear(4, 4)), tiny_model())
+    assert layer_paths(moiety.accelerate(model))["0.0"] == "dense"
+
+
 def test_a_model_with_nothing_to_speed_up_is_refused_untouched():
     dense = nn.Sequential(nn.Linear(4, 4))
     with pytest.raises(ValueError, match="Sequential has no experts"):

@@ -95,3 +95,15 @@ def test_the_view_follows_the_config_of_its_own_model():
     assert [view._attn_implementation for view in views] == ["moiety_sdpa", "moiety_eager"]
     assert [each.config._attn_implementation for each in (model, other)] == ["sdpa", "eager"]
     assert [each.config.sliding_window for each in (model, other)] == [None, 5]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("length", "causal", "calls"), [(384, True, 6), (449, True, 8), (449, False, 1)])
+def test_a_short_prompt_is_attended_in_bands(sdpa_queries, dtype, length, causal, calls):
+    torch.manual_seed(0)
+    tensors = [torch.randn(2, heads, length, 8).to(dtype) for heads in (4, 2, 2)]
+    module = SimpleNamespace(num_key_value_groups=2, is_causal=causal)
+    actual, _ = ALL_ATTENTION_FUNCTIONS["moiety_sdpa"](module, *tensors, None, scaling=0.2)
+    assert len(sdpa_queries) == calls
+    expected, _ = ALL_ATTENTION_FUNCTIONS["sdpa"](module, *(t.double() for t in tensors), None, scaling=0.2)
+    assert_near(actual, expected, dtype)

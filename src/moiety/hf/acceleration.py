@@ -18,7 +18,7 @@ from moiety.layers import Experts
 Model = TypeVar("Model", bound=nn.Module)
 
 _ROUTER_ATTRIBUTE = re.compile(r"^gate$|router")
-_ROUTER_CLASS = re.compile(r"Router|Gating|(MoE|Moe|TopK)Gate")
+_ROUTER_CLASS = re.compile(r"(Router|Gating|(MoE|Moe|TopK)Gate)$")
 _EXPERTS_CLASS = re.compile(r"(?<!Shared)Experts$|^DogeCDMoE$")
 
 

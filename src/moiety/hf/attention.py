@@ -21,6 +21,13 @@ from moiety.hf import tuned
 _NARROW = (torch.bfloat16, torch.float16)
 # Below this many queries, widening the cached keys and values costs more than it saves.
 _MANY_QUERIES = 16
+# torch skips masked keys only in blocks of 512, so at these lengths it does up to twice the work of a causal mask.
+_BANDED_LENGTHS = range(384, 1024)
+_BAND = 64
+# Options that transformers' own function ignores, or that ours take into account.
+_HARMLESS = frozenset(
+    {"scaling", "is_causal", "sliding_window", "position_ids", "cache_position", "use_cache", "output_router_logits"}
+)
 
 
 class ConfigView:
@@ -51,7 +58,7 @@ def steer_attention(module: Any) -> None:
     """Does nothing unless the module is an attention layer that finds its function in transformers' table."""
     config = vars(module).get("config")
     if isinstance(config, PreTrainedConfig) and not isinstance(module, PreTrainedModel):
-        names = _wrappable(type(module))
+        names = _wrappable(module.__class__)
         if names:
             module.config = ConfigView(config, names)
 
@@ -79,28 +86,49 @@ def _wrappable(cls: type[nn.Module]) -> dict[str, str]:
 
 def _sdpa(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
     """query is [batch, heads, queries, width]; key and value may have fewer heads."""
-    own = ALL_ATTENTION_FUNCTIONS["sdpa"]
     if query.is_cpu and (dtype := tuned.cpu_product_dtype(query)) in _NARROW:
         many = query.requires_grad or query.shape[2] >= _MANY_QUERIES
         if dtype in tuned.EMULATED and (many or dtype == torch.float16):
-            return _in_float32(own, module, query, key, value, attention_mask, options)
-        if query.shape[2] == 1 and _is_plain_step(query, key, attention_mask, options):
+            return _in_float32(_sdpa, module, query, key, value, attention_mask, options)
+        if query.shape[2] == 1 and _is_plain(query, key, attention_mask, options):
             return _one_query(query, key, value, attention_mask, options.get("scaling")), None
-    return own(module, query, key, value, attention_mask, **options)
+    if query.is_cpu and attention_mask is None and _is_short_prompt(module, query, key, value, options):
+        return _causal_in_bands(query, key, value, options.get("scaling")), None
+    return ALL_ATTENTION_FUNCTIONS["sdpa"](module, query, key, value, attention_mask, **options)
 
 
-# Options that change nothing in the attention of one query.
-_HARMLESS = frozenset(
-    {"scaling", "is_causal", "sliding_window", "position_ids", "cache_position", "use_cache", "output_router_logits"}
-)
-
-
-def _is_plain_step(query: Tensor, key: Tensor, mask: Tensor | None, options: dict[str, Any]) -> bool:
+def _is_plain(query: Tensor, key: Tensor, mask: Tensor | None, options: dict[str, Any]) -> bool:
     """Whether the call asks for nothing but a scale and a mask that all heads share."""
     for name, value in options.items():
         if name not in _HARMLESS and value is not None and (isinstance(value, Tensor) or value):
             return False
     return query.shape[0] == key.shape[0] and (mask is None or mask.shape[1:] == (1, 1, key.shape[2]))
+
+
+def _is_short_prompt(module: Any, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> bool:
+    if torch.compiler.is_compiling() or query.shape[2] not in _BANDED_LENGTHS:
+        return False
+    causal = options.get("is_causal")
+    return (
+        (getattr(module, "is_causal", True) if causal is None else causal)
+        and query.shape[2:] == key.shape[2:] == value.shape[2:]
+        and not (query.requires_grad or key.requires_grad or value.requires_grad)
+        and _is_plain(query, key, None, options)
+    )
+
+
+def _causal_in_bands(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    """Each band of queries meets only the keys up to its own end."""
+    length, bands = query.shape[2], []
+    future = query.new_full((_BAND, length + _BAND), -torch.inf).triu(length + 1)
+    for start in range(0, length, _BAND):
+        stop = min(start + _BAND, length)
+        mask = future[: stop - start, length - start : length - start + stop]
+        y = nn.functional.scaled_dot_product_attention(
+            query[:, :, start:stop], key[:, :, :stop], value[:, :, :stop], mask, scale=scale, enable_gqa=True
+        )
+        bands.append(y.transpose(1, 2))
+    return torch.cat(bands, 1).contiguous()
 
 
 def _one_query(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:

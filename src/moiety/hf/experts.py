@@ -16,7 +16,7 @@ from moiety.kernels import Activation, Weight, expert_ffn, group_by_expert, grou
 class ExpertBank(NamedTuple):
     """Views of a module's weights. One is built for each call, so it never holds a parameter that was replaced."""
 
-    count: int
+    num_experts: int
     w_up: Weight  # [E, 2n or n, d]
     w_down: Weight  # [E, d, n]
     activation: Activation | Callable[[Tensor], Tensor]
@@ -26,15 +26,15 @@ class ExpertBank(NamedTuple):
 
     def __call__(self, x: Tensor, expert_ids: Tensor, gates: Tensor) -> Tensor:
         """[T, d], [T, k], [T, k] -> [T, d], in x's dtype even under autocast, as in transformers."""
-        count, w_up, w_down, activation, b_up, b_down, norm = self
+        num_experts, w_up, w_down, activation, b_up, b_down, norm = self
         if norm is None and isinstance(activation, Activation):
             y = expert_ffn(x, expert_ids, gates, w_up, w_down, activation, b_up, b_down)
         else:
-            grouping = group_by_expert(expert_ids, count)
+            grouping = group_by_expert(expert_ids, num_experts)
             hidden = activation(grouped_linear(grouping.gather(x), w_up, grouping, b_up))
             outputs = grouped_linear(hidden, w_down, grouping, b_down)
             if norm is not None:
-                outputs = norm(outputs, grouping.expert_ids.clamp(max=count - 1))  # spare rows are never summed
+                outputs = norm(outputs, grouping.expert_ids.clamp(max=num_experts - 1))  # spare rows are never summed
             y = grouping.combine(outputs, gates)
         return y if y.dtype == x.dtype else y.to(x.dtype)
 

@@ -64,7 +64,7 @@ class SwitchExperts(Swapped):
         if bank is None:
             return super().forward(hidden_states, selected_experts, routing_weights)
         routed, expert_ids = selected_experts[..., chosen].max(-1)
-        return bank(hidden_states, expert_ids.masked_fill(routed == 0, bank.count), routing_weights)
+        return bank(hidden_states, expert_ids.masked_fill(routed == 0, bank.num_experts), routing_weights)
 
     def path(self) -> str:
         return path_of(_switch_bank(list(self.children()), next(self.parameters())))

@@ -142,7 +142,7 @@ def _model_class(config: PreTrainedConfig) -> Any:
     """The class that saved the checkpoint, or else the family's class for generating text."""
     for name in config.architectures or ():
         saved = getattr(transformers, name, None) if name.isidentifier() else None
-        if isinstance(saved, type) and issubclass(saved, PreTrainedModel) and saved.config_class is type(config):
+        if isinstance(saved, type) and getattr(saved, "config_class", None) is type(config):
             return saved
     for classes in (
         transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,

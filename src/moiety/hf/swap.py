@@ -27,7 +27,8 @@ class Swapped(nn.Module):
 
 def swap(module: nn.Module, mixin: type[Swapped]) -> None:
     before = type(module).forward
-    module.__class__ = _subclass(mixin, type(module))
+    bases: tuple[type, type] = mixin, type(module)
+    module.__class__ = _subclass(*bases)
     # The device hooks of the `accelerate` package hold on to the bound method, also once they are removed.
     for name in ("forward", "_old_forward"):
         if getattr(vars(module).get(name), "__func__", None) is before:
