@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from moiety.balance import ImportanceLoss as ImportanceLoss
     from moiety.balance import LoadLoss as LoadLoss
     from moiety.balance import QuantileBalance as QuantileBalance
+    from moiety.balance import RoutingStats as RoutingStats
     from moiety.balance import SwitchLoss as SwitchLoss
     from moiety.balance import ZLoss as ZLoss
     from moiety.balance import balance_loss as balance_loss
@@ -50,6 +51,7 @@ _EXPORTS = {
         "ImportanceLoss",
         "LoadLoss",
         "QuantileBalance",
+        "RoutingStats",
         "SwitchLoss",
         "ZLoss",
         "balance_loss",

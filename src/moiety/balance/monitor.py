@@ -16,7 +16,7 @@ from moiety.balance.pending import PendingLosses
 from moiety.balance.statistics import RoutingStats, summarize
 from moiety.balance.updates import QuantileBalance, Update
 from moiety.kernels import selection
-from moiety.routing.checkpointing import surrounding_checkpoints
+from moiety.routing.checkpointing import bookkeeping, surrounding_checkpoints
 from moiety.routing.router import Router, Routing, without_autocast
 from moiety.routing.tapes import Player, Recorder
 
@@ -115,8 +115,7 @@ class Monitor:
         ids = routing.expert_ids
         if not call.repeated:
             call.forced, call.admitted = ids, admitted
-            if not ids.is_meta:
-                self._count(call, routing)
+            self._count(call, routing)
         if not self._keeps_tensors(call.training):
             return routing.gates
         if torch.compiler.is_compiling():
@@ -171,6 +170,7 @@ class Monitor:
             call.forced, call.replayed = self.player.next(call.shape, call.mask, call.start, device), True
         return call
 
+    @bookkeeping
     def _count(self, call: Call, routing: Routing) -> None:
         ids, prefix = routing.expert_ids, "" if call.learns else "idle_"
         self._move_to(ids.device)
@@ -188,17 +188,23 @@ class Monitor:
         if not (self.losses and call.learns):
             return routing.gates
         if self._is_global and not call.repeated:
-            self._counts["running"] += self.ranks.total(count(routing.expert_ids, self.num_experts))
-            call.pooled_counts = self._counts["running"].clone()
+            call.pooled_counts = self._pool(routing.expert_ids)
         # A recomputation computes the loss too, because the first pass's graph needs the tensors that it saves.
         with without_autocast(routing.gates):
             terms = [loss.coefficient * loss.value(routing, call, self.num_experts) for loss in self.losses]
         return routing.gates if call.repeated else self.pending.add(sum(terms[1:], terms[0]), routing.gates)
 
+    @bookkeeping
+    def _pool(self, ids: Tensor) -> Tensor:
+        return self._counts["running"].add_(self.ranks.total(count(ids, self.num_experts))).clone()
+
     def _move_to(self, device: torch.device) -> None:
         if self._counts["loads"].device != device:
             with torch.inference_mode(False):
-                self._counts = {name: counts.to(device) for name, counts in self._counts.items()}
+                self._counts = {
+                    name: torch.zeros_like(counts, device=device) if counts.is_meta else counts.to(device)
+                    for name, counts in self._counts.items()
+                }
 
     def _zero(self, *names: str) -> None:
         for name in names:

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
+from moiety.routing.checkpointing import bookkeeping
+
 
 @dataclass(eq=False)
 class _Entry:
@@ -37,6 +39,7 @@ class PendingLosses:
     def _alive(self) -> list[_Entry]:
         return [entry for reference in self._entries if (entry := reference()) is not None]
 
+    @bookkeeping
     def add(self, loss: Tensor, gates: Tensor) -> Tensor:
         """Returns the gates that the layer's output must be computed from."""
         entry = _Entry(loss)

@@ -97,7 +97,7 @@ class MoE(nn.Module):
             y = y + self._passed_over(tokens, routing, ids, call.mask)
         if self.shared is not None:
             y = y + self._run_shared(self.shared, tokens, call.mask)
-        return y if x.dim() == 2 else y.view(x.shape)
+        return y if x.dim() == 2 else y.view_as(x)
 
     def _passed_over(self, tokens: Tensor, routing: Routing, admitted: Tensor, mask: Tensor | None) -> Tensor:
         """Zero, but with the gradient that the unused experts' gates would have had."""

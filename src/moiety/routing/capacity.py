@@ -8,6 +8,7 @@ from torch import Tensor
 
 from moiety.kernels import selection
 from moiety.routing.arguments import check_choice, check_number
+from moiety.routing.checkpointing import bookkeeping
 from moiety.routing.router import Router, Routing, at, gate_per_score, preferences, required, spread
 
 
@@ -41,6 +42,7 @@ class Capacity:
         if self.overflow == "reroute" and "selection" not in router.provides:
             raise ValueError(f"overflow='reroute' needs each token's next best expert, and {name} ranks none")
 
+    @bookkeeping
     def admit(self, routing: Routing, router: Router, rows: int, mask: Tensor | None) -> Tensor:
         """The ids [T, slots] that remain, for tokens that form `rows` sequences."""
         ids, experts = routing.expert_ids, router.num_experts

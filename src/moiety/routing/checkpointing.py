@@ -7,16 +7,22 @@ frees it together with the graph.
 
 import inspect
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import wraps
 from types import FrameType
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch._C import _autograd
 from torch.autograd.function import FunctionCtx
+from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
+from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispatchMode
 
 from moiety.kernels.selection import in_backward
 
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 _APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
 
 
@@ -69,6 +75,21 @@ def surrounding_checkpoints() -> Checkpoints | None:
             else:
                 found.first_passes.append(variables["frame"])
     return found
+
+
+def bookkeeping(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Mark work that only one of the two passes does. Selective checkpointing pairs the passes' operators by their
+    order, so it must not see these."""
+
+    @wraps(function)
+    def hidden(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> _Result:
+        in_mode = not torch.compiler.is_compiling() and torch._C._len_torch_dispatch_stack()
+        if in_mode and isinstance(_get_current_dispatch_mode(), _CachingTorchDispatchMode | _CachedTorchDispatchMode):
+            with _pop_mode_temporarily():
+                return hidden(*arguments, **options)
+        return function(*arguments, **options)
+
+    return hidden
 
 
 def _closure(function: Any) -> dict[str, Any]:

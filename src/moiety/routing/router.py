@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from moiety.kernels import selection
 from moiety.kernels.checks import INTEGERS, check_tensor, shape_error
 from moiety.routing.arguments import check_counts, flat_tokens, per_token, without_padding
+from moiety.routing.checkpointing import bookkeeping
 
 # The floor of a sum of scores that divides. Its square, which the gradient needs, is still a normal float32.
 TINY = 1e-18
@@ -123,6 +124,7 @@ class Router(nn.Module):
             setattr(self, name, getattr(self, name).to(dtype))
 
 
+@bookkeeping
 def settle(chosen: Tensor, forced: Tensor | None, mask: Tensor | None, num_experts: int) -> Tensor:
     """The ids to use: `forced` where it is not negative, E for padding, and otherwise the router's own."""
     if forced is not None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from moiety.routing.checkpointing import bookkeeping
 from moiety.routing.trace import LayerRoutes, Trace
 
 # The attribute under which a module holds its `balance.Monitor`.
@@ -28,6 +29,7 @@ class Recorder:
         self.num_experts, self._positions = num_experts, 0
         self.pieces: list[Tensor] = []  # [sequences, positions, slots], with −1 for padding
 
+    @bookkeeping
     def add(self, ids: Tensor, shape: tuple[int, int], mask: Tensor | None, start: int | None) -> None:
         if self.pieces and len(self.pieces[0]) != shape[0]:
             raise ValueError(
@@ -53,6 +55,7 @@ class Player:
     def __init__(self, routes: LayerRoutes) -> None:
         self.routes, self.played = routes, torch.zeros_like(routes.lengths)
 
+    @bookkeeping
     def next(self, shape: tuple[int, int], mask: Tensor | None, start: int | None, device: torch.device) -> Tensor:
         """[T, slots], with −1 where nothing was recorded."""
         ids, lengths, _ = self.routes

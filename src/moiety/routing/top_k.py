@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moiety.kernels import selection
-from moiety.routing.arguments import check_choice, check_counts, check_number
-from moiety.routing.router import Router, Scores, required, uniform_by_fan_in
+from moiety.routing.arguments import check_choice, check_counts, check_number, flat_tokens
+from moiety.routing.router import Router, Routing, Scores, required, uniform_by_fan_in
 
 
 def _log_sqrt_softplus(logits: Tensor) -> Tensor:
@@ -75,6 +75,19 @@ class TopKRouter(Router):
         uniform_by_fan_in(self.weight, self.d_model)
         if self.bias is not None:
             nn.init.zeros_(self.bias)
+
+    def forward(
+        self, x: Tensor, mask: Tensor | None = None, token_ids: Tensor | None = None, expert_ids: Tensor | None = None
+    ) -> Routing:
+        if mask is None and expert_ids is None and self._is_plain_softmax():
+            tokens, bias = flat_tokens(x, self.d_model), required(self.selection_bias)
+            if (fused := selection.softmax_top_k(tokens, self.weight, bias, self.top_k, self.renormalize)) is not None:
+                return Routing(*fused)
+        return super().forward(x, mask, token_ids, expert_ids)
+
+    def _is_plain_softmax(self) -> bool:
+        settings = (self.score_function, self.bias_on, self.scale, self.jitter if self.training else 0, self.groups)
+        return type(self) is TopKRouter and settings == ("softmax", "scores", 1, 0, 1) and self.bias is None
 
     def score(self, x: Tensor) -> Scores:
         logits = self._with_bias(self._project(x, self.weight))

@@ -49,6 +49,21 @@ def _key(value: Any, index: int) -> Any:
     return ((-(bits & 0x7FFFFFFF) if bits < 0 else bits) << 32) - index
 
 
+@njit(inline="always")
+def _floats(address: int, rows: int, columns: int) -> Any:
+    return carray(_pointer(address), (rows, columns), np.float32)
+
+
+@njit(error_model="numpy")
+def _softmax(values: Any, out: Any) -> None:
+    largest, total = values.max(), np.float32(0)
+    for i in range(len(values)):
+        out[i] = np.exp(values[i] - largest)
+        total += out[i]
+    for i in range(len(values)):
+        out[i] /= total
+
+
 @_compiled
 def widen(source: int, is_bfloat16: bool, target: int, size: int, seed: int, jitter: float) -> None:
     """Copy to float32, times noise that depends only on the seed and the position."""
@@ -72,8 +87,8 @@ def project(x: int, x_bfloat16: bool, weight: int, bfloat16: bool, target: int, 
     """For a few tokens, where widening the weight would cost more than the product."""
     rows = np.empty((tokens, d), np.float32)
     widen(x, x_bfloat16, np.int64(rows.ctypes.data), tokens * d, 0, 0.0)
-    narrow, wide = carray(_pointer(weight), (outs, d), np.uint16), carray(_pointer(weight), (outs, d), np.float32)
-    out = carray(_pointer(target), (tokens, outs), np.float32)
+    narrow, wide = carray(_pointer(weight), (outs, d), np.uint16), _floats(weight, outs, d)
+    out = _floats(target, tokens, outs)
     for e in range(outs):
         for t in range(tokens):
             total = np.float32(0)
@@ -88,7 +103,7 @@ def project(x: int, x_bfloat16: bool, weight: int, bfloat16: bool, target: int, 
 
 @_compiled
 def top_k(source: int, target: int, rows: int, width: int, k: int) -> None:
-    values, out = carray(_pointer(source), (rows, width), np.float32), carray(_pointer(target), (rows, k), np.int64)
+    values, out = _floats(source, rows, width), carray(_pointer(target), (rows, k), np.int64)
     keys = np.empty(width, np.int64)
     for row in range(rows):
         for i in range(width):
@@ -103,8 +118,36 @@ def top_k(source: int, target: int, rows: int, width: int, k: int) -> None:
 
 
 @_compiled
+def softmax_top_k(
+    x: int,
+    x_bfloat16: bool,
+    weight: int,
+    bfloat16: bool,
+    shift: int,
+    targets: tuple[int, int, int, int, int],
+    sizes: tuple[int, int, int, int],
+    renormalize: bool,
+) -> None:
+    tokens, experts, d, k = sizes
+    ids, gates = carray(_pointer(targets[0]), (tokens, k), np.int64), _floats(targets[1], tokens, k)
+    logits, scores = _floats(targets[2], tokens, experts), _floats(targets[3], tokens, experts)
+    biased, bias = _floats(targets[4], tokens, experts), _floats(shift, 1, experts)
+    project(x, x_bfloat16, weight, bfloat16, targets[2], tokens, experts, d)
+    for t in range(tokens):
+        _softmax(logits[t], scores[t])
+        for e in range(experts):
+            biased[t, e] = scores[t, e] + bias[0, e]
+    top_k(targets[4], targets[0], tokens, experts, k)
+    for t in range(tokens):
+        for slot in range(k):
+            gates[t, slot] = logits[t, ids[t, slot]] if renormalize else scores[t, ids[t, slot]]
+        if renormalize:
+            _softmax(gates[t], gates[t])
+
+
+@_compiled
 def best_in_rows(source: int, target: int, rows: int, width: int, count: int) -> None:
-    values, out = carray(_pointer(source), (rows, width), np.float32), carray(_pointer(target), (rows, width), np.bool_)
+    values, out = _floats(source, rows, width), carray(_pointer(target), (rows, width), np.bool_)
     keys = np.empty(width, np.int32)
     for row in range(rows):
         for i in range(width):
@@ -131,7 +174,7 @@ def admit(source: int, space: int, ranking: int, target: int, tokens: int, k: in
     """`ranking` is 0 when overflow is dropped."""
     ids, out = carray(_pointer(source), (tokens, k), np.int64), carray(_pointer(target), (tokens, k), np.int64)
     room = carray(_pointer(space), experts, np.int64).copy()
-    preferences = carray(_pointer(ranking), (tokens, experts), np.float32)
+    preferences = _floats(ranking, tokens, experts)
     offers, barred = np.empty(experts, np.int64), _key(np.float32(-np.inf), 0)
     for t in range(tokens):
         has_offers = False

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.library import custom_op
@@ -40,6 +41,25 @@ def top_k(values: Tensor, k: int) -> Tensor:
     if not 0 <= k <= values.shape[1]:
         raise ValueError(f"cannot take the top {k} of {values.shape[1]} values")
     return _pick(plain.top_k, _top_k, _top_k_operator, values)(_constant(values), k)
+
+
+def softmax_top_k(x: Tensor, weight: Tensor, bias: Tensor, k: int, renormalize: bool) -> list[Tensor] | None:
+    """The ids, gates, logits, scores and biased scores of a softmax top-k router in one call, or None if it does not
+    apply. It is for decoding on the CPU: after the experts have emptied the caches, each torch operator costs 10 µs.
+    """
+    if torch.is_grad_enabled() or not _can_skip_dispatcher((x, weight, bias)):
+        return None
+    (tokens, width), experts, narrow, wide = x.shape, weight.shape[0], torch.bfloat16, torch.float32
+    fits = tokens <= _FEW_TOKENS and k <= experts and weight.shape == (experts, width) and bias.shape == (experts,)
+    if not (fits and x.is_cpu and weight.is_cpu and bias.is_cpu and bias.dtype == wide):
+        return None
+    x, weight, bias = _readable(x), _readable(weight), bias.contiguous()
+    # Through NumPy, which skips torch's dispatcher.
+    results = [torch.from_numpy(np.empty((tokens, k), np.int64))]
+    results += [torch.from_numpy(np.empty((tokens, columns), np.float32)) for columns in (k, experts, experts, experts)]
+    inputs = (x.data_ptr(), x.dtype == narrow, weight.data_ptr(), weight.dtype == narrow, bias.data_ptr())
+    loops.softmax_top_k(*inputs, tuple(map(Tensor.data_ptr, results)), (tokens, experts, width, k), bool(renormalize))
+    return results
 
 
 def best_in_rows(values: Tensor, count: Tensor) -> Tensor:
