@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from moiety.cli.bench import bench
 from moiety.cli.errors import reports_errors
 from moiety.cli.generate import generate
 
@@ -14,7 +15,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (generate,):
+for command in (generate, bench):
     app.command(no_args_is_help=command is generate)(reports_errors(command))
 
 

@@ -46,7 +46,7 @@ class Checkpoint:
     ) -> None:
         if dtype is not None and dtype not in (*_DTYPES, *_DTYPES.values()):
             raise ValueError(f"dtype must be one of {', '.join(_DTYPES)}; got {dtype!r}")
-        devices = _candidate_devices(device)
+        devices = candidate_devices(device)
         self.name = os.path.expanduser(name_or_folder)
         self.config = _load_config(self.name)
         self.model_class = _model_class(self.config)
@@ -61,6 +61,10 @@ class Checkpoint:
         self.device = _first_that_fits(self.name, sum(weight.nbytes for weight in skeleton.parameters()), devices)
 
     def load_model(self) -> PreTrainedModel:
+        return accelerate(self.load_stock_model())
+
+    def load_stock_model(self) -> PreTrainedModel:
+        """The model as transformers runs it."""
         _check_safetensors(self.name, self.config)
         try:
             model, report = self.model_class.from_pretrained(
@@ -84,7 +88,7 @@ class Checkpoint:
         if unfilled:
             others = f" and {len(unfilled) - 1} more" if len(unfilled) > 1 else ""
             raise ValueError(f"{self.name} has no weights of the shape that its config asks for {unfilled[0]}{others}")
-        return accelerate(model)
+        return model
 
     def load_tokenizer(self) -> PreTrainedTokenizerBase:
         try:
@@ -155,7 +159,7 @@ def _model_class(config: PreTrainedConfig) -> Any:
     raise ValueError(f"transformers has no model class for the type {config.model_type!r}")
 
 
-def _candidate_devices(device: torch.device | str) -> list[torch.device]:
+def candidate_devices(device: torch.device | str) -> list[torch.device]:
     cpu = torch.device("cpu")
     if device == "auto":
         return [torch.device("cuda"), cpu] if torch.cuda.is_available() else [cpu]
