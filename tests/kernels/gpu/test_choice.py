@@ -65,7 +65,8 @@ def test_errors_name_their_cause(insert_card, monkeypatch):
 def test_triton_loads_only_when_chosen_and_then_refuses_cpu_tensors():
     program = (
         "import sys, torch; from moiety.kernels.gpu import choice; x = torch.empty(0);"
-        "choice.by_name('grouped_mm', x); print('moiety.kernels.gpu.backend' in sys.modules); choice.by_name('triton', x)"
+        "choice.by_name('grouped_mm', x); print('moiety.kernels.gpu.backend' in sys.modules);"
+        "choice.by_name('triton', x)"
     )
     done = subprocess.run(
         [sys.executable, "-c", program], env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True

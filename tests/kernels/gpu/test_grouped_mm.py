@@ -49,9 +49,13 @@ SIZES = st.sampled_from([0, 1, 7, 8, 16])
 
 @settings(derandomize=True, deadline=None, max_examples=200)
 @given(
-    st.lists(st.integers(0, 5), min_size=1, max_size=4), st.integers(0, 2), SIZES, SIZES, st.sampled_from(list(LAYOUTS)),
+    st.lists(st.integers(0, 5), min_size=1, max_size=4),
+    st.integers(0, 2),
+    SIZES,
+    SIZES,
+    st.sampled_from(list(LAYOUTS)),
     st.sampled_from([torch.bfloat16, torch.float16, torch.float32, torch.float64]),
-)  # fmt: skip
+)
 def test_both_products_equal_the_reference(sizes, spare, out, width, layout, dtype):
     torch.manual_seed(0)
     offsets, R, E = torch.tensor([0, *sizes]).cumsum(0), sum(sizes) + spare, len(sizes)

@@ -95,20 +95,20 @@ def _project(
     columns: tl.constexpr = tile.columns
     depth: tl.constexpr = tile.depth // parts
     live = expert < layout.experts
-    expert = tl.where(live, expert, 0)
+    expert, count = tl.where(live, expert, 0), tl.where(live, count, 0)
     starts = matrix_of(weight, table, expert, layout) + first.to(tl.int64) * layout.width_stride
 
     # One block a column, each shaped like the vectors. A single block would be shuffled through shared memory.
     totals = ()
     for _index in tl.static_range(columns):
-        totals += (accumulator(parts, depth),)
+        totals += (accumulator(parts, depth),)  # type: ignore[assignment]
     for step in tl.range(0, layout.depth, depth, num_stages=tile.stages):
         at = step + tl.arange(0, depth)[None, :]
-        mask = live & ((at < layout.depth) | (layout.depth % depth == 0))
+        mask = live & (at < layout.depth)
         vector, added = get(vectors + at, mask), ()
         for index in tl.static_range(columns):
             values = tl.load(starts + index * spacing * layout.width_stride + at, mask & (index < count), 0.0)
-            added += (totals[index] + narrow(values, dtype).to(tl.float32) * vector,)
+            added += (totals[index] + narrow(values, dtype).to(tl.float32) * vector,)  # type: ignore[assignment]
         totals = added
 
     column = tl.arange(0, columns)[None, :]
@@ -116,7 +116,7 @@ def _project(
     for index in tl.static_range(columns):
         result = tl.where(column == index, tl.sum(totals[index], 1, keep_dims=True), result)
     if bias is not None:
-        biases = get(bias + expert.to(tl.int64) * layout.width + first + column * spacing, live & (column < count))
+        biases = get(bias + expert.to(tl.int64) * layout.width + first + column * spacing, column < count)
         result += narrow(biases, dtype).to(tl.float32)
     return narrow(result, dtype).to(tl.float32)
 
