@@ -7,7 +7,6 @@ from torch.utils.checkpoint import checkpoint
 
 import moiety
 from moiety import expert_ffn
-from moiety.kernels import operators
 from tests.kernels.problems import DIFFERENTIABLE, assert_matches_oracle, assert_near, problem, results
 
 
@@ -18,10 +17,10 @@ def test_opcheck(backend, device, transposed):
     ).values()
     checks = {} if transposed else {"test_utils": ("test_schema", "test_faketensor")}
     ffn = (x, ids, gates, [w_up], [w_down], b_up, b_down, activation.key, 10, backend, True)
-    torch.library.opcheck(operators.expert_ffn, ffn, **checks)
-    torch.library.opcheck(operators.group, (ids, 3, 10, backend), **checks)
+    torch.library.opcheck(torch.ops.moiety.expert_ffn.default, ffn, **checks)
+    torch.library.opcheck(torch.ops.moiety.group.default, (ids, 3, 10, backend), **checks)
     offsets = moiety.group_by_expert(ids[:, :1], 3).offsets
-    torch.library.opcheck(operators.grouped_linear, (x, [w_up], b_up, offsets, backend), **checks)
+    torch.library.opcheck(torch.ops.moiety.grouped_linear.default, (x, [w_up], b_up, offsets, backend), **checks)
 
 
 def test_reference_in_float64():

@@ -28,7 +28,6 @@ def shape_error(name: str, shape: Sequence[int], legend: str, expected: Sequence
 
 
 def checked_weight(name: str, weight: Weight, x: Tensor, autocast: bool) -> Parts:
-    """The weight's tensors. Under autocast float32 stays as it is, and the kernels narrow it as they read."""
     per_expert = isinstance(weight, PerExpert)
     parts = weight.matrices if isinstance(weight, PerExpert) else [weight]
     if not parts:
@@ -44,9 +43,12 @@ def checked_weight(name: str, weight: Weight, x: Tensor, autocast: bool) -> Part
         raise shape_error(name, first.shape, "[E, out, in]")
     elif first.shape[0] == 0:
         raise ValueError(f"{name} holds no experts")
-    if autocast and first.dtype not in (x.dtype, torch.float32):
-        return [part.to(x.dtype) for part in parts]
-    return parts
+    return in_product_dtype(parts, x) if autocast else parts
+
+
+def in_product_dtype(weight: Parts, x: Tensor) -> Parts:
+    """For autocast. float32 stays as it is, and the kernels narrow it as they read."""
+    return weight if weight[0].dtype in (x.dtype, torch.float32) else [part.to(x.dtype) for part in weight]
 
 
 def checked_bias(name: str, bias: Tensor | None, weight: Parts, shape: tuple[int, ...]) -> Tensor | None:

@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.nn import Parameter
 
-from moiety.kernels import operators
+from moiety.kernels import autograd, operators
 from moiety.kernels.activation import Activation
 from moiety.kernels.checks import (
     FLOATS,
@@ -14,6 +13,7 @@ from moiety.kernels.checks import (
     checked_bias,
     checked_max_rows,
     checked_weight,
+    in_product_dtype,
     shape_error,
 )
 from moiety.kernels.grouping import Grouping
@@ -34,7 +34,7 @@ def expert_ffn(
     *,
     max_assignments: int | None = None,
 ) -> Tensor:
-    """`y[t] = Σ_j gates[t, j] · (w_down[e] @ activation(w_up[e] @ x[t] + b_up[e]) + b_down[e])`, `e = expert_ids[t, j]`.
+    """Sum over each token's experts of `gate · (w_down @ activation(w_up @ x + b_up) + b_down)`.
 
     x is [T, d]; expert_ids and gates are [T, k]; w_up is [E, 2n, d] with the gate rows first, or [E, n, d] if
     ungated; w_down is [E, d, n]. The id E marks an empty slot. `max_assignments` bounds the live slots, and with
@@ -64,13 +64,13 @@ def expert_ffn(
     b_down = checked_bias("b_down", b_down, down, (experts, width))
 
     tensors = (x, expert_ids, gates, b_up, b_down, *up, *down)
-    training = _needs_gradient(tensors)
-    if not training and _can_skip_dispatcher(tensors):
-        call = Call(x, expert_ids, gates, up, down, b_up, b_down, activation, max_rows)
-        return operators.run_ffn(call, backend, False)[0]
-    return operators.expert_ffn(
-        x, expert_ids, gates, up, down, b_up, b_down, activation.key, max_rows, backend, training
-    )[0]
+    training, plain = needs_gradient(tensors), operators.is_plain(tensors)
+    if plain and not training:
+        return operators.run_ffn(
+            Call(x, expert_ids, gates, up, down, b_up, b_down, activation, max_rows), backend, False
+        )[0]
+    run = autograd.EXPERT_FFN.apply if plain else torch.ops.moiety.expert_ffn
+    return run(x, expert_ids, gates, up, down, b_up, b_down, activation.key, max_rows, backend, training)[0]
 
 
 def group_by_expert(
@@ -80,7 +80,9 @@ def group_by_expert(
     check_tensor("expert_ids", expert_ids, INTEGERS)
     if num_experts < 1:
         raise ValueError(f"num_experts must be at least 1; got {num_experts}")
-    return Grouping(*operators.group(expert_ids, num_experts, checked_max_rows(expert_ids, max_assignments), backend))
+    return Grouping(
+        *torch.ops.moiety.group(expert_ids, num_experts, checked_max_rows(expert_ids, max_assignments), backend)
+    )
 
 
 def grouped_linear(
@@ -103,13 +105,13 @@ def grouped_linear(
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, backend: str = "auto") -> Tensor:
     """`torch.nn.functional.linear`, as the grouped product of one expert."""
     x, autocast = _checked_input("x", x)
-    check_tensor("weight", weight, FLOATS)
+    check_tensor("weight", weight, FLOATS[:3] if autocast else (x.dtype,), x.device)
     if weight.dim() != 2:
         raise shape_error("weight", weight.shape, "[out, in]")
     out, width = weight.shape
     if x.dim() == 0 or x.shape[-1] != width:
         raise shape_error("x", x.shape, f"[..., {width}]")
-    parts = checked_weight("weight", weight[None], x, autocast)
+    parts = in_product_dtype([weight], x) if autocast else [weight]
     bias = checked_bias("bias", bias, parts, (out,))
     rows = x.flatten(0, -2) if x.dim() > 1 else x[None]
     return _product(rows, parts, None if bias is None else bias[None], None, backend).view(*x.shape[:-1], out)
@@ -117,9 +119,12 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, backend: str =
 
 def _product(rows: Tensor, weight: Parts, bias: Tensor | None, offsets: Tensor | None, backend: str) -> Tensor:
     tensors = (rows, bias, offsets, *weight)
-    if not _needs_gradient(tensors) and _can_skip_dispatcher(tensors):
-        return operators.run_product(rows, weight, bias, offsets, backend)
-    return operators.grouped_linear(rows, weight, bias, offsets, backend)
+    training = needs_gradient(tensors)
+    if not operators.is_plain(tensors):
+        return torch.ops.moiety.grouped_linear(rows, weight, bias, offsets, backend)
+    return (autograd.GROUPED_LINEAR.apply if training else operators.grouped_linear)(
+        rows, weight, bias, offsets, backend
+    )
 
 
 def _checked_input(name: str, x: Tensor) -> tuple[Tensor, bool]:
@@ -132,25 +137,10 @@ def _checked_input(name: str, x: Tensor) -> tuple[Tensor, bool]:
     return x, False
 
 
-def _needs_gradient(tensors: tuple[Tensor | None, ...]) -> bool:
+def needs_gradient(tensors: tuple[Tensor | None, ...]) -> bool:
     # torch would drop a tangent without a word.
     if forward_ad._current_level >= 0 and any(
         t is not None and forward_ad.unpack_dual(t).tangent is not None for t in tensors
     ):
         raise NotImplementedError("Moiety's kernels have no forward-mode derivative")
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
-
-
-_PLAIN = frozenset({Tensor, Parameter, type(None)})
-
-
-def _can_skip_dispatcher(tensors: tuple[Tensor | None, ...]) -> bool:
-    """The dispatcher costs more than one token's arithmetic in a small layer. Only tracers and subclasses need it."""
-    return not (
-        torch.compiler.is_compiling()
-        or not _PLAIN.issuperset(map(type, tensors))
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or tensors[0].is_meta  # type: ignore[union-attr]
-    )

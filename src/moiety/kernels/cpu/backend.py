@@ -9,33 +9,52 @@ from torch import Tensor
 
 from moiety.kernels.cpu import catalogue, threads
 from moiety.kernels.cpu.isa import InstructionSet
-from moiety.kernels.cpu.layout import ACTIVATE, COMBINE, DIFFERENTIATE, GRANULE, STORE, Epilogue
+from moiety.kernels.cpu.layout import ACTIVATE, COMBINE, DIFFERENTIATE, GRANULE, LINE, STORE, Epilogue
 from moiety.kernels.cpu.loops import loops
 from moiety.kernels.cpu.memory import allocate
 from moiety.kernels.reference import Call, Needs, Reference
 from moiety.kernels.weights import Parts, is_transposed, shape_of, transposed
 
-Groups = tuple[int, int, int]  # the fields of `layout.Groups`
-Source = tuple[Tensor, int]  # a matrix, and the address of the tokens to gather from it, or 0
+Fields = tuple[int, ...]  # of one of the records in `layout`
 
 
 class _Sorted:
-    """A call's slots, sorted by expert."""
+    """A call's slots, sorted by expert, and after them `extra` bytes for the caller."""
 
-    def __init__(self, sort_slots: Callable[..., int], call: Call, experts: int) -> None:
-        ids, gates, rows = call.expert_ids.long().contiguous(), call.gates.float().contiguous(), call.max_rows
-        self.memory = memory = torch.empty(experts + 2 + 3 * rows, dtype=torch.int64, device="cpu")
-        start = memory.data_ptr()
-        self.live = sort_slots(_address(ids), _address(gates), *ids.shape, experts, rows, start)
+    def __init__(self, sort_slots: Callable[..., int], call: Call, experts: int, extra: int = 0) -> None:
+        ids, gates, rows = call.expert_ids, call.gates, call.max_rows
+        if ids.dtype != torch.int64 or not ids.is_contiguous():
+            ids = ids.long().contiguous()
+        if gates.dtype not in (torch.bfloat16, torch.float32) or not gates.is_contiguous():
+            gates = gates.float().contiguous()
+        size = (8 * (experts + 2 + 3 * rows) + LINE) & -LINE
+        self.memory = threads.temporary(size + extra)
+        start = self.memory.address
+        self.live = sort_slots(_address(ids), _address(gates), gates.dtype.itemsize, *ids.shape, experts, rows, start)
         if self.live < 0:
             Reference().group(ids, experts, rows)  # raises, and names the fault
         self.groups = (start, experts, rows)
         self.tokens = start + 8 * (experts + 2)
-        self.gates = self.tokens + 16 * rows
+        self.gates, self.extra = self.tokens + 16 * rows, start + size
+
+    def offsets(self) -> Tensor:
+        return self.memory.tensor[: self.groups[1] + 1]
 
     def slots(self) -> Tensor:
         _, experts, rows = self.groups
-        return self.memory.narrow(0, experts + 2 + rows, self.live)
+        return self.memory.tensor.narrow(0, experts + 2 + rows, self.live)
+
+
+class _Rows:
+    """The fields of `layout.Rows`. It keeps alive the copy that a matrix with spread rows needs."""
+
+    def __init__(self, matrix: Tensor, tokens: int = 0) -> None:
+        stride, step = matrix.stride()
+        if step != 1:
+            matrix = matrix.contiguous()
+            stride = matrix.stride(0)
+        self.matrix = matrix
+        self.fields = (_address(matrix), stride * matrix.dtype.itemsize, matrix.shape[1], tokens)
 
 
 class Cpu(Reference):
@@ -51,7 +70,8 @@ class Cpu(Reference):
         offsets = None if offsets is None else offsets.contiguous()
         out = allocate((rows.shape[0], columns), rows.dtype)
         groups = (_address(offsets), experts, rows.shape[0])
-        self._multiply(groups, (rows, 0), weight, bias, Epilogue(STORE, out.data_ptr()))
+        source = _Rows(rows)
+        self._multiply(groups, source.fields, rows.dtype, weight, bias, Epilogue(STORE, out.data_ptr()))
         return out
 
     def outer(self, left: Tensor, right: Tensor, offsets: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -59,21 +79,23 @@ class Cpu(Reference):
             return super().outer(left, right, offsets, dtype)
         offsets = None if offsets is None else offsets.contiguous()
         groups = (_address(offsets), 1 if offsets is None else len(offsets) - 1, len(left))
-        return self._outer(groups, (left, 0), (right, 0), dtype, offsets)
+        return self._outer(groups, _Rows(left), _Rows(right), dtype, offsets)
 
     def ffn_forward(self, call: Call, keep_pre: bool) -> tuple[Tensor, Tensor | None]:
         x, activation, rows = call.x, call.activation, call.max_rows
-        if not (rows and call.w_up[0].numel()):
+        experts, pre_width, width = shape_of(call.w_up)
+        if not (rows and pre_width and width):
             return super().ffn_forward(call, keep_pre)
-        experts, pre_width, _ = shape_of(call.w_up)
-        dtype, branches, slots = x.dtype, activation.branches, _Sorted(self.loops.sort_slots, call, experts)
-        pre = allocate((rows, pre_width), dtype) if keep_pre else None
-        hidden, y = allocate((slots.live or 1, pre_width // branches), dtype), allocate(x.shape, dtype)
-        function = catalogue.activations(self.isa, dtype, activation)["activate"]
-        activate = Epilogue(ACTIVATE, hidden.data_ptr(), function, branches, activation.interleaved, _address(pre))
-        self._multiply(slots.groups, (x, slots.tokens), call.w_up, call.b_up, activate)
-        combine = Epilogue(COMBINE, y.data_ptr(), gates=slots.gates, tokens=slots.tokens, token_count=x.shape[0])
-        self._multiply(slots.groups, (hidden, 0), call.w_down, call.b_down, combine)
+        dtype, branches, shape = x.dtype, activation.branches, x.shape
+        hidden_stride = pre_width // branches * dtype.itemsize
+        slots = _Sorted(self.loops.sort_slots, call, experts, extra=rows * hidden_stride)
+        y, pre = allocate(shape, dtype), allocate((rows, pre_width), dtype) if keep_pre else None
+        function = catalogue.activations(self.isa, dtype, activation.key)["activate"]
+        activate = Epilogue(ACTIVATE, slots.extra, function, branches, activation.interleaved, _address(pre))
+        tokens, hidden = _Rows(x, slots.tokens), (slots.extra, hidden_stride, pre_width // branches, 0)
+        self._multiply(slots.groups, tokens.fields, dtype, call.w_up, call.b_up, activate)
+        combine = Epilogue(COMBINE, y.data_ptr(), gates=slots.gates, tokens=slots.tokens, token_count=shape[0])
+        self._multiply(slots.groups, hidden, dtype, call.w_down, call.b_down, combine)
         return y, pre
 
     def ffn_backward(self, call: Call, pre: Tensor, dy: Tensor, needs: Needs) -> list[Tensor | None]:
@@ -81,17 +103,17 @@ class Cpu(Reference):
         if not (call.max_rows and call.w_up[0].numel()):
             return super().ffn_backward(call, pre, dy, needs)
         experts, _, width = shape_of(call.w_down)
-        slots, pre, dy = _Sorted(self.loops.sort_slots, call, experts), pre.contiguous(), _unit_stride(dy)
+        slots, pre = _Sorted(self.loops.sort_slots, call, experts), pre.contiguous()
         if not slots.live:
             return super().ffn_backward(call, pre, dy, needs)
-        groups, rows, offsets = slots.groups, slots.live, slots.memory[: experts + 1]
-        d_pre = allocate((rows, pre.shape[1]), dtype)
+        groups, rows, offsets = slots.groups, slots.live, slots.offsets()
+        d_pre, dy_rows = allocate((rows, pre.shape[1]), dtype), _Rows(dy, slots.tokens)
         gated_hidden = allocate((rows, width), dtype) if needs.w_down else None
         gate_terms = allocate((rows, -(-width // GRANULE)), torch.float32)
         differentiate = Epilogue(
             DIFFERENTIATE,
             d_pre.data_ptr(),
-            catalogue.activations(self.isa, dtype, activation)["differentiate"],
+            catalogue.activations(self.isa, dtype, activation.key)["differentiate"],
             activation.branches,
             activation.interleaved,
             _address(pre),
@@ -99,24 +121,24 @@ class Cpu(Reference):
             gated_hidden=_address(gated_hidden),
             gate_terms=gate_terms.data_ptr(),
         )
-        self._multiply(groups, (dy, slots.tokens), transposed(call.w_down), None, differentiate)
+        self._multiply(groups, dy_rows.fields, dtype, transposed(call.w_down), None, differentiate)
 
-        def weight_gradient(grad: Source, inputs: Source, weight: Parts) -> Tensor:
+        def weight_gradient(grad: _Rows, inputs: _Rows, weight: Parts) -> Tensor:
             if is_transposed(weight):
                 return self._outer(groups, inputs, grad, weight[0].dtype, offsets).mT
             return self._outer(groups, grad, inputs, weight[0].dtype, offsets)
 
-        def bias_gradient(factors: Tensor, grad: Source, weight: Parts) -> Tensor:
-            return self._outer(groups, (factors[:, None], 0), grad, weight[0].dtype, offsets).squeeze(1)
+        def bias_gradient(factors: Tensor, grad: _Rows, weight: Parts) -> Tensor:
+            return self._outer(groups, _Rows(factors[:, None]), grad, weight[0].dtype, offsets).squeeze(1)
 
         dx = d_gates = dw_up = dw_down = db_up = db_down = None
         if gated_hidden is not None:
-            dw_down = weight_gradient((dy, slots.tokens), (gated_hidden, 0), call.w_down)
+            dw_down = weight_gradient(dy_rows, _Rows(gated_hidden), call.w_down)
             del gated_hidden
         if needs.x:
             dx = allocate(x.shape, dtype)
             combine = Epilogue(COMBINE, dx.data_ptr(), tokens=slots.tokens, token_count=len(x))
-            self._multiply(groups, (d_pre, 0), transposed(call.w_up), None, combine)
+            self._multiply(groups, _Rows(d_pre).fields, dtype, transposed(call.w_up), None, combine)
         if needs.gates:
             d_gates = allocate(call.gates.shape, torch.float32, zeroed=True)
             d_gates.view(-1).index_copy_(0, slots.slots(), gate_terms.sum(1))
@@ -125,33 +147,34 @@ class Cpu(Reference):
                 d_gates += torch.nn.functional.pad(with_biases, (0, 1)).gather(1, call.expert_ids.long())
             d_gates = d_gates.to(call.gates.dtype)
         if needs.w_up:
-            dw_up = weight_gradient((d_pre, 0), (x, slots.tokens), call.w_up)
+            dw_up = weight_gradient(_Rows(d_pre), _Rows(x, slots.tokens), call.w_up)
         if needs.b_up:
-            db_up = bias_gradient(x.new_ones(rows), (d_pre, 0), call.w_up)
+            db_up = bias_gradient(x.new_ones(rows), _Rows(d_pre), call.w_up)
         if needs.b_down:
-            db_down = bias_gradient(call.gates.flatten()[slots.slots()].to(dtype), (dy, slots.tokens), call.w_down)
+            db_down = bias_gradient(call.gates.flatten()[slots.slots()].to(dtype), dy_rows, call.w_down)
         return [dx, d_gates, dw_up, dw_down, db_up, db_down]
 
-    def _multiply(self, groups: Groups, source: Source, weight: Parts, bias: Tensor | None, epilogue: Epilogue) -> None:
-        first, rows = weight[0], _unit_stride(source[0])
-        size, strides = first.element_size(), first.stride()
+    def _multiply(
+        self, groups: Fields, rows: Fields, dtype: torch.dtype, weight: Parts, bias: Tensor | None, epilogue: Epilogue
+    ) -> None:
+        first = weight[0]
+        stored, strides = first.dtype, first.stride()
+        size = stored.itemsize
         if len(strides) == 3:
             table = _even_table(_address(first), strides[0] * size, groups[1])
         else:
             table = array("q", map(_address, weight))
         bias = None if bias is None else bias.contiguous()
         weights = (table.buffer_info()[0], strides[-2] * size, strides[-1] * size, first.shape[-2], _address(bias))
-        kernels = catalogue.products(self.isa, rows.dtype, first.dtype)
-        fields = (kernels, *groups, *_describe(rows, source[1]), *weights, *epilogue)
-        threads.run(self.loops.product, fields)
+        kernels = catalogue.products(self.isa, dtype, stored)
+        threads.run(self.loops.product, (kernels, *groups, *rows, *weights, *epilogue))
 
-    def _outer(self, groups: Groups, left: Source, right: Source, dtype: torch.dtype, offsets: Tensor | None) -> Tensor:
-        a, b = _unit_stride(left[0]), _unit_stride(right[0])
-        some_idle = offsets is not None and not offsets.diff().all()
-        out = allocate((groups[1], a.shape[1], b.shape[1]), dtype, zeroed=some_idle)
-        kernels = catalogue.products(self.isa, a.dtype, dtype)
-        fields = (kernels, *groups, *_describe(a, left[1]), *_describe(b, right[1]), out.data_ptr(), some_idle)
-        threads.run(self.loops.outer, fields)
+    def _outer(self, groups: Fields, left: _Rows, right: _Rows, dtype: torch.dtype, offsets: Tensor | None) -> Tensor:
+        # Untouched pages are zero for nothing, but touching one costs more than clearing several used ones.
+        mostly_idle = offsets is not None and 8 * len(set(offsets.tolist())) < len(offsets)
+        out = allocate((groups[1], left.fields[2], right.fields[2]), dtype, zeroed=mostly_idle)
+        kernels = catalogue.products(self.isa, left.matrix.dtype, dtype)
+        threads.run(self.loops.outer, (kernels, *groups, *left.fields, *right.fields, out.data_ptr(), mostly_idle))
         return out
 
 
@@ -162,15 +185,6 @@ def _address(tensor: Tensor | None) -> int:
     if not address:
         raise ValueError(f"a tensor of shape {list(tensor.shape)} has no memory: it was freed, or sharded away")
     return address
-
-
-def _unit_stride(matrix: Tensor) -> Tensor:
-    return matrix if matrix.stride(1) == 1 else matrix.contiguous()
-
-
-def _describe(matrix: Tensor, tokens: int) -> tuple[int, int, int, int]:
-    """The fields of `layout.Rows`."""
-    return _address(matrix), matrix.stride(0) * matrix.element_size(), matrix.shape[1], tokens
 
 
 @lru_cache(4096)

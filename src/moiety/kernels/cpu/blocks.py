@@ -44,8 +44,8 @@ def runs_along(weights: Any, kernels: Any) -> bool:
 
 
 @jit
-def choose_form(weights: Any, kernels: Any, inner: int, rows: int) -> int:
-    """By all of an expert's rows, never by a thread's share: the dot form sums in an order of its own."""
+def form_of(weights: Any, kernels: Any, inner: int, piece: Any) -> int:
+    rows = piece.expert_rows
     if runs_along(weights, kernels):
         return DOT if rows <= kernels.dot_limit and inner >= kernels.lanes * kernels.depth else PACKED
     return DIRECT if rows <= kernels.direct_limit and weights.out_stride == kernels.weight_size else PACKED
@@ -54,10 +54,12 @@ def choose_form(weights: Any, kernels: Any, inner: int, rows: int) -> int:
 @jit
 def block_shape(weights: Any, kernels: Any, inner: int, piece: Any) -> tuple[int, int]:
     """(columns, inner). Blocks are long in the direction in which the weights are stored."""
-    columns = piece.stop_column - piece.first_column
-    if piece.form == DOT:
-        return even_cut(columns, 256, GRANULE), inner
-    if piece.form == DIRECT:
+    columns, form = piece.stop_column - piece.first_column, form_of(weights, kernels, inner, piece)
+    if form == DOT:
+        # Long runs of weights stream best, but the more rows there are, the less of each stays in L1.
+        longest = inner if piece.expert_rows <= 4 else (1024 if piece.expert_rows <= 10 else 512) * kernels.depth
+        return even_cut(columns, 256, GRANULE), even_cut(inner, longest, INNER_GRANULE)
+    if form == DIRECT:
         return even_cut(columns, max(WIDEST // piece.rows, 1024), GRANULE), DIRECT_INNER
     numbers = kernels.block_bytes // 4 * kernels.depth
     narrowest = GRANULE if runs_along(weights, kernels) else 4 * GRANULE
@@ -93,7 +95,7 @@ def strips(
 
 
 @jit
-def dot_block(weights: Any, kernels: Any, operands: Any, block: Any, following: int, cursor: int) -> None:
+def dot_block(weights: Any, kernels: Any, operands: Any, block: Any, following: int, resume: int, cursor: int) -> None:
     source, columns, inner = block
     start, row_stride, rows, sums, sums_stride = operands
     run_bytes, stride = inner * kernels.weight_size, weights.out_stride
@@ -105,7 +107,15 @@ def dot_block(weights: Any, kernels: Any, operands: Any, block: Any, following: 
         aim(cursor, ahead, width, run_bytes, stride, passes, kernels.dot_prefetches)
         middle = (source + column * stride, stride, inner, min(width, columns - column))
         strips(
-            kernels.dot, kernels.dot_rows, rows, start, row_stride, middle, sums + 4 * column, sums_stride, (cursor,)
+            kernels.dot,
+            kernels.dot_rows,
+            rows,
+            start,
+            row_stride,
+            middle,
+            sums + 4 * column,
+            sums_stride,
+            (resume, cursor),
         )
 
 

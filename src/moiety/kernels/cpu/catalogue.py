@@ -4,7 +4,7 @@ from functools import cache, partial
 
 import numpy as np
 
-from moiety.kernels.activation import Activation
+from moiety.kernels.activation import Activation, from_key
 from moiety.kernels.cpu import compiler, epilogues, packing, tiles
 from moiety.kernels.cpu.compiler import Writers
 from moiety.kernels.cpu.formats import Format
@@ -69,9 +69,9 @@ def products(isa: InstructionSet, row_dtype: object, weight_dtype: object) -> in
 
 
 @cache
-def activations(isa: InstructionSet, row_dtype: object, activation: Activation) -> dict[str, int]:
+def activations(isa: InstructionSet, row_dtype: object, key: str) -> dict[str, int]:
     rows = Format.of(isa, row_dtype, row_dtype)
-    return compiler.load(isa, (rows, activation), activation_writers(rows, activation))
+    return compiler.load(isa, (rows, key), activation_writers(rows, from_key(key)))
 
 
 def _keep(values: list[int]) -> int:

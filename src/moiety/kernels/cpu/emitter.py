@@ -176,13 +176,13 @@ class Emitter:
             self.builder.cbranch((counter.get() < stop).raw, body, done)
             self.builder.position_at_end(done)
 
-    def sweep(self, count: Value, width: int, body: Callable[[Value, int], None]) -> None:
-        """`body(index, width)` over whole multiples of `width`, a power of two, then `body(index, 1)` on the rest."""
-        whole = count & -width
-        with self.loop(0, whole, width) as index:
-            body(index, width)
-        with self.loop(whole, count) as index:
-            body(index, 1)
+    def sweep(self, count: Value, body: Callable[[Value, int], None], *widths: int) -> None:
+        """`body(index, width)` as often as each width fits, in falling powers of two, and then with width 1."""
+        done = count.like(0)
+        for width in (*widths, 1):
+            with self.loop(done, count & -width, width) as index:
+                body(index, width)
+            done = count & -width
 
 
 def define(module: ir.Module, name: str, write: Callable[..., None]) -> None:

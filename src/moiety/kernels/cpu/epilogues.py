@@ -14,7 +14,7 @@ def store(emit: Emitter, sums: Value, count: Value, out: Value, *, target: Forma
     def body(index: Value, lanes: int) -> None:
         (out + index * target.size).store(target.narrow((sums + index * 4).load(F32, lanes)))
 
-    emit.sweep(count, target.isa.lanes, body)
+    emit.sweep(count, body, target.isa.lanes)
 
 
 def add_bias(emit: Emitter, sums: Value, count: Value, bias: Value, *, weights: Format) -> None:
@@ -22,7 +22,7 @@ def add_bias(emit: Emitter, sums: Value, count: Value, bias: Value, *, weights: 
         at = sums + index * 4
         at.store(at.load(F32, lanes) + weights.load(bias + index * weights.size, lanes))
 
-    emit.sweep(count, weights.isa.lanes, body)
+    emit.sweep(count, body, weights.isa.lanes)
 
 
 def accumulate(emit: Emitter, sums: Value, count: Value, gate: Value, totals: Value, *, rows: Format) -> None:
@@ -32,7 +32,7 @@ def accumulate(emit: Emitter, sums: Value, count: Value, gate: Value, totals: Va
         at = totals + index * 4
         at.store((sums + index * 4).load(F32, lanes).times_plus(factor.shuffle([0] * lanes), at.load(F32, lanes)))
 
-    emit.sweep(count, rows.isa.lanes, body)
+    emit.sweep(count, body, rows.isa.lanes)
 
 
 def activate(
@@ -62,7 +62,8 @@ def activate(
             runs.append(rows.widen(stored))
         (hidden + index * rows.size).store(rows.narrow(hidden_unit(activation, _branches(activation, runs))[0]))
 
-    emit.sweep(count, rows.isa.lanes, body)
+    # The exponential is one long chain, so several vectors go through it side by side.
+    emit.sweep(count, body, 4 * rows.isa.lanes, rows.isa.lanes)
 
 
 def differentiate(
@@ -97,7 +98,7 @@ def differentiate(
                 at.store(rows.narrow(run))
             (gated_hidden + index * rows.size).store(rows.narrow(hidden * gates))
 
-        emit.sweep((count - start).at_most(GRANULE), rows.isa.lanes, body)
+        emit.sweep((count - start).at_most(GRANULE), body, rows.isa.lanes)
         term = sum_lanes([terms[rows.isa.lanes].get()])[0].shuffle([0]) + terms[1].get()
         (gate_terms + start / GRANULE * 4).store(term)
 

@@ -96,6 +96,10 @@ class Format(NamedTuple):
         if self.isa.bfloat16 and floats.lanes == 16:
             kind = ir.VectorType(_BFloat(), 16)
             return floats.emitter.call("llvm.x86.avx512bf16.cvtneps2bf16.512", kind, floats).bits_as(I16)
+        if self.isa.bfloat16 and floats.lanes > 16:
+            half = floats.lanes // 2
+            low, high = (self._to_bfloat16(floats.shuffle(range(start, start + half))) for start in (0, half))
+            return low.shuffle(range(2 * half), high)
         bits = floats.bits_as(I32)
         nearest_even = (bits + ((bits >> 16) & 1) + 0x7FFF) >> 16
         return nearest_even.where(floats <= floats, 0x7FC0).cast("trunc", I16)  # rounding could turn NaN into inf

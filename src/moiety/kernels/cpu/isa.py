@@ -1,10 +1,9 @@
 """The instruction sets that the generator targets, and which one this processor runs."""
 
 import os
+import platform
 from functools import cache
 from typing import NamedTuple
-
-from llvmlite import binding
 
 
 class InstructionSet(NamedTuple):
@@ -34,11 +33,14 @@ INSTRUCTION_SETS = {
 
 
 def host_architecture() -> str:
-    return str(binding.get_process_triple().split("-")[0].replace("arm64", "aarch64"))
+    machine = platform.machine().lower()
+    return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
 
 
 @cache
 def host_has(feature: str) -> bool:
+    from llvmlite import binding  # 40 MB, which can wait until a model has loaded
+
     # Every AArch64 processor has NEON, and LLVM cannot list the features of some.
     return feature == "neon" or bool(binding.get_host_cpu_features().get(feature))
 

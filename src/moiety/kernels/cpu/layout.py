@@ -130,7 +130,7 @@ class Piece(NamedTuple):
     rows: int
     first_column: int
     stop_column: int
-    form: int
+    expert_rows: int  # these, and never a thread's share of them, decide the order of the sums
 
 
 class Task(NamedTuple):

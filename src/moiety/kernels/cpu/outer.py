@@ -4,7 +4,7 @@ from typing import Any
 
 from moiety.kernels.cpu.blocks import EDGE_BYTES, aim, pack_step, strips
 from moiety.kernels.cpu.intrinsics import call, ceil_div, clear, even_cut, jit, padded, take_ticket, viewer
-from moiety.kernels.cpu.layout import BAD_OFFSETS, GRANULE, LINE, PACKED, TILE_ROWS, OuterJob
+from moiety.kernels.cpu.layout import BAD_OFFSETS, GRANULE, LINE, TILE_ROWS, OuterJob
 from moiety.kernels.cpu.schedule import (
     add_piece,
     as_kernels,
@@ -47,7 +47,7 @@ def start_outer(address: int, worker: int) -> int:
         )
         while column < height:
             taken, budget = fill_task(budget, remaining, job.team.threads, column_cost, min(height - column, SIDE))
-            add_piece(schedule, expert, start, stop - start, column, column + taken, PACKED)
+            add_piece(schedule, expert, start, stop - start, column, column + taken, stop - start)
             column, remaining = column + taken, remaining - taken * column_cost
             if budget <= 0:
                 close_task(schedule)

@@ -9,7 +9,7 @@ def copy_row(emit: Emitter, source: Value, count: Value, words: Value, *, rows: 
         at = source + index * rows.size
         (words + index * (4 // rows.depth)).store(at.load(I16, lanes) if rows.depth == 2 else rows.load(at, lanes))
 
-    emit.sweep(count, rows.isa.lanes * rows.depth, copy)
+    emit.sweep(count, copy, rows.isa.lanes * rows.depth)
     if rows.depth == 2:
         (words + count * 2).store(emit.constant(I16, 0))  # completes the last pair of an odd row
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from moiety.kernels.cpu.blocks import EDGE_BYTES, PACKED_BYTES, block_shape, choose_form
+from moiety.kernels.cpu.blocks import EDGE_BYTES, PACKED_BYTES, block_shape
 from moiety.kernels.cpu.intrinsics import ceil_div, even_cut, int64s, jit, padded, round_up
 from moiety.kernels.cpu.layout import ACTIVATE, COMBINE, GRANULE, LINE
 from moiety.kernels.cpu.schedule import (
@@ -57,13 +57,13 @@ def _plan_by_expert(job: Any, kernels: Any, schedule: Any) -> None:
     columns, remaining, budget = job.weights.columns // halves_of(job), _cost(job), 0
     for expert in range(job.groups.experts):
         row, stop = rows_of(job.groups, expert)
-        form = choose_form(job.weights, kernels, job.source.width, stop - row)
+        expert_rows = stop - row
         while row < stop:
             rows, column = even_cut(stop - row, _most_rows(job), 1), 0
             column_cost = (rows + FETCH_COST) * job.source.width * halves_of(job)
             while column < columns:
                 taken, budget = fill_task(budget, remaining, job.team.threads, column_cost, columns - column)
-                add_piece(schedule, expert, row, rows, column, column + taken, form)
+                add_piece(schedule, expert, row, rows, column, column + taken, expert_rows)
                 column, remaining = column + taken, remaining - taken * column_cost
                 if budget <= 0:
                     close_task(schedule)
@@ -90,12 +90,12 @@ def _plan_by_output(job: Any, kernels: Any, schedule: Any) -> None:
             last = min((part + 1) * granules // column_parts * GRANULE, columns)
             for expert in range(job.groups.experts):
                 row, stop = rows_of(job.groups, expert)
-                form = choose_form(job.weights, kernels, job.source.width, stop - row)
+                expert_rows = stop - row
                 row = _first_row_from(job.epilogue.tokens, row, stop, first_token)
                 stop = _first_row_from(job.epilogue.tokens, row, stop, stop_token)
                 while row < stop:
                     rows = even_cut(stop - row, _most_rows(job), 1)
-                    add_piece(schedule, expert, row, rows, first, last, form)
+                    add_piece(schedule, expert, row, rows, first, last, expert_rows)
                     row += rows
             task = close_task(schedule)
             task.first_token, task.stop_token, task.first_column, task.stop_column = (
@@ -112,6 +112,14 @@ def _first_row_from(tokens: int, low: int, high: int, token: int) -> int:
         middle = (low + high) // 2
         low, high = (middle + 1, high) if int64s(tokens)[middle] < token else (low, middle)
     return low
+
+
+@jit
+def is_staged(job: Any, kernels: Any) -> bool:
+    """Whether a piece's rows are copied first. Short ones that are words already, and in order, are read in place."""
+    source = job.source
+    in_words = kernels.row_size * kernels.depth == 4 and source.width % kernels.depth == 0
+    return source.tokens != 0 or not in_words or source.stride > 2048
 
 
 @jit

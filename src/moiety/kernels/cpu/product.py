@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from moiety.kernels.cpu.blocks import block_shape, dot_block, tile_block
+from moiety.kernels.cpu.blocks import block_shape, dot_block, form_of, tile_block
 from moiety.kernels.cpu.intrinsics import call, ceil_div, clear, float32s, int64s, jit, padded, take_ticket, viewer
 from moiety.kernels.cpu.layout import ACTIVATE, BAD_OFFSETS, COMBINE, DIRECT, DOT, GRANULE, STORE, ProductJob
-from moiety.kernels.cpu.planning import halves_of, plan_product, staged_stride
+from moiety.kernels.cpu.planning import halves_of, is_staged, plan_product, staged_stride
 from moiety.kernels.cpu.schedule import (
     as_kernels,
     as_schedule,
@@ -56,7 +56,7 @@ def work_on_product(workspace: int) -> None:
         block = _first_block(job, schedule, task, task.first_piece)
         while block[0] < task.stop_piece:
             piece = piece_at(schedule, block[0])
-            if piece.first_row != staged_row:
+            if piece.first_row != staged_row and is_staged(job, kernels):
                 staged_row = piece.first_row
                 for row in range(piece.rows):
                     source = row_address(job.source, staged_row + row)
@@ -109,13 +109,18 @@ def _run_block(job: Any, schedule: Any, scratch: int, task: Any, block: Block) -
     kernels, piece, halves = as_kernels(job.kernels), piece_at(schedule, index), halves_of(job)
     following = _next_block(job, schedule, task, block)
     weights, ahead = _weights_of(job, schedule, task, block), _weights_of(job, schedule, task, following)
-    start, sums = scratch + schedule.rows + depth * 4 // kernels.depth, scratch + schedule.sums + 4 * width * half
-    operands = (start, staged_stride(job, kernels), piece.rows, sums, padded(4 * width * halves))
-    if piece.form == DOT:
-        dot_block(job.weights, kernels, operands, weights, ahead[0], scratch)
+    if is_staged(job, kernels):
+        start, stride = scratch + schedule.rows, staged_stride(job, kernels)
+    else:
+        start, stride = row_address(job.source, piece.first_row), job.source.stride
+    sums = scratch + schedule.sums + 4 * width * half
+    operands = (start + depth * 4 // kernels.depth, stride, piece.rows, sums, padded(4 * width * halves))
+    form = form_of(job.weights, kernels, job.source.width, piece)
+    if form == DOT:
+        dot_block(job.weights, kernels, operands, weights, ahead[0], depth, scratch)
     else:
         buffers = (scratch, scratch + schedule.packed, scratch + schedule.edge)
-        tile_block(job.weights, kernels, operands, weights, ahead, piece.form == DIRECT, depth, buffers)
+        tile_block(job.weights, kernels, operands, weights, ahead, form == DIRECT, depth, buffers)
     if following[2] == following[3] == 0:
         _finish(job, schedule, scratch, task, piece, column, weights[1], width)
     return following

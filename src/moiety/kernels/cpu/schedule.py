@@ -60,10 +60,10 @@ def task_at(schedule: Any, index: int) -> Any:
 
 
 @jit
-def add_piece(schedule: Any, expert: int, first_row: int, rows: int, first: int, stop: int, form: int) -> None:
+def add_piece(schedule: Any, expert: int, first_row: int, rows: int, first: int, stop: int, expert_rows: int) -> None:
     piece = piece_at(schedule, schedule.piece_count)
     piece.expert, piece.first_row, piece.rows = expert, first_row, rows
-    piece.first_column, piece.stop_column, piece.form = first, stop, form
+    piece.first_column, piece.stop_column, piece.expert_rows = first, stop, expert_rows
     schedule.piece_count += 1
 
 

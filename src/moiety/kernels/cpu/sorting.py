@@ -1,14 +1,14 @@
 """A counting sort of token slots by expert."""
 
-from moiety.kernels.cpu.intrinsics import clear, float32s, int64s
+from moiety.kernels.cpu.intrinsics import clear, int16s, int32s, int64s
 
 FAULT = -1
 
 
-def sort_slots(ids: int, gates: int, tokens: int, k: int, experts: int, max_rows: int, out: int) -> int:
+def sort_slots(ids: int, gates: int, gate_size: int, tokens: int, k: int, experts: int, max_rows: int, out: int) -> int:
     """Fill `out` with offsets [E + 2], tokens [R] and slots [R] in int64, and then gates [R] in float32.
 
-    Returns the number of live rows, or FAULT for a bad id or too many rows.
+    The gates come in float32 or bfloat16. Returns the number of live rows, or FAULT for a bad id or too many rows.
     """
     # Counts start two places up, so that filling moves each expert's start to its own place.
     offsets, row_tokens = int64s(out), out + 8 * (experts + 2)
@@ -31,5 +31,5 @@ def sort_slots(ids: int, gates: int, tokens: int, k: int, experts: int, max_rows
                 row = offsets[expert + 1]
                 offsets[expert + 1] = row + 1
                 int64s(row_tokens)[row], int64s(row_slots)[row] = token, slot
-                float32s(row_gates)[row] = float32s(gates)[slot]
+                int32s(row_gates)[row] = int32s(gates)[slot] if gate_size == 4 else int16s(gates)[slot] << 16
     return offsets[experts]

@@ -9,8 +9,10 @@ import os
 import threading
 from array import array
 from concurrent.futures import ThreadPoolExecutor, wait
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from moiety.kernels.cpu.layout import BAD_OFFSETS, DONE
 from moiety.kernels.cpu.loops import Program
@@ -24,7 +26,7 @@ _Worker = ctypes.CFUNCTYPE(None, ctypes.c_int64)
 
 def _find_openmp() -> int:
     start = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-    return ctypes.cast(start, ctypes.c_void_p).value or 0
+    return 0 if start is None else ctypes.cast(start, ctypes.c_void_p).value or 0
 
 
 @ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
@@ -41,12 +43,26 @@ def _python_team(worker: int, workspace: int, threads: int, flags: int) -> None:
     wait(others)
 
 
+class Buffer(NamedTuple):
+    """Asking a tensor for its address takes a share of one token's time."""
+
+    tensor: Tensor  # int64
+    address: int
+    size: int
+
+    @staticmethod
+    def of(size: int) -> "Buffer":
+        with torch.inference_mode(False):  # it may serve a backward pass later
+            tensor = allocate((size // 8 + 1,), torch.int64)
+        return Buffer(tensor, tensor.data_ptr(), size)
+
+
 class _Local(threading.local):
     """Each calling thread has its own, so calls share nothing."""
 
     def __init__(self) -> None:
         self.pool = ThreadPoolExecutor(os.cpu_count())
-        self.workspace = allocate((FIRST_WORKSPACE,), torch.uint8)
+        self.workspace, self.temporary = Buffer.of(FIRST_WORKSPACE), Buffer.of(FIRST_WORKSPACE)
 
 
 _PYTHON_TEAM = ctypes.cast(_python_team, ctypes.c_void_p).value or 0
@@ -62,16 +78,21 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
+def temporary(size: int) -> Buffer:
+    """Memory that is the caller's until this thread asks again."""
+    return _local.temporary if size <= FIRST_WORKSPACE else Buffer.of(size)
+
+
 def run(program: Program, fields: tuple[int, ...]) -> None:
     """Run a job, given every field after its `Team`."""
     workspace, threads = _local.workspace, torch.get_num_threads()
     while True:
-        job = array("q", (_parallel, threads, workspace.data_ptr(), workspace.numel(), *fields))
+        job = array("q", (_parallel, threads, workspace.address, workspace.size, *fields))
         result = program.start(job.buffer_info()[0], program.worker)
         if result == DONE:
             return
         if result == BAD_OFFSETS:
             raise ValueError("grouping.offsets must start at 0, never fall, and end within the rows")
-        workspace = allocate((result * 5 // 4,), torch.uint8)
+        workspace = Buffer.of(result * 5 // 4)
         if result <= KEPT_PER_THREAD * threads:
             _local.workspace = workspace

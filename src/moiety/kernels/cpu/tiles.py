@@ -109,7 +109,7 @@ def tile(
         with emit.when(resume > 0):
             for total, home in homes():
                 total.set(home.load(F32, lanes))
-        emit.sweep(steps, unroll(weights), multiply)
+        emit.sweep(steps, multiply, unroll(weights))
         for total, home in homes():
             home.store(total.get())
     ahead.save()
@@ -125,12 +125,13 @@ def dot(
     columns: Value,
     sums: Value,
     sums_stride: Value,
+    resume: Value,
     cursor: Value,
     *,
     weights: Format,
     height: int,
 ) -> None:
-    """The dot form, for few rows: vectors run along weights stored [out, in]. `inner` is at least one vector."""
+    """The dot form, for few rows: vectors run along weights stored [out, in]. A row has at least one vector."""
     lanes, depth = weights.isa.lanes, weights.depth
     span = lanes * depth
     starts = [rows + row_stride * row for row in range(height)]
@@ -161,7 +162,9 @@ def dot(
         reduced = sum_lanes([total.get() for row_totals in totals for total in row_totals])
         for row in range(height):
             vector, first = divmod(row * DOT_COLUMNS, lanes)
-            (sums + sums_stride * row + column * 4).store(reduced[vector].shuffle(range(first, first + DOT_COLUMNS)))
+            home = sums + sums_stride * row + column * 4
+            earlier = home.load(F32, DOT_COLUMNS).where(resume > 0, 0)
+            home.store(earlier + reduced[vector].shuffle(range(first, first + DOT_COLUMNS)))
     ahead.save()
 
 

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.library import custom_op
 
 from moiety.kernels.checks import FLOATS, check_tensor, shape_error
-from moiety.kernels.functional import _can_skip_dispatcher, _needs_gradient, linear
+from moiety.kernels.functional import linear, needs_gradient
+from moiety.kernels.operators import is_plain
 from moiety.kernels.selection import loops, plain
 
 _FEW_TOKENS = 4
@@ -30,7 +31,7 @@ def project(x: Tensor, weight: Tensor, jitter: float = 0.0) -> Tensor:
     if not x.is_cpu:
         return plain.project(x, weight, jitter)
     seed = torch.randint(2**62, (), device="cpu") if jitter else None
-    if not _needs_gradient((x, weight)) and _can_skip_dispatcher((x, weight)):
+    if not needs_gradient((x, weight)) and is_plain((x, weight)):
         return _project(x, weight, seed, jitter)
     return _project_operator(x, weight, seed, jitter)
 
@@ -47,7 +48,7 @@ def softmax_top_k(x: Tensor, weight: Tensor, bias: Tensor, k: int, renormalize: 
     """The ids, gates, logits, scores and biased scores of a softmax top-k router in one call, or None if it does not
     apply. It is for decoding on the CPU: after the experts have emptied the caches, each torch operator costs 10 µs.
     """
-    if torch.is_grad_enabled() or not _can_skip_dispatcher((x, weight, bias)):
+    if torch.is_grad_enabled() or not is_plain((x, weight, bias)):
         return None
     (tokens, width), experts, narrow, wide = x.shape, weight.shape[0], torch.bfloat16, torch.float32
     fits = tokens <= _FEW_TOKENS and k <= experts and weight.shape == (experts, width) and bias.shape == (experts,)
@@ -90,7 +91,7 @@ def tally(totals: Tensor, indices: Tensor) -> None:
     if totals.dtype != torch.int64 or not totals.is_contiguous():
         raise ValueError("totals must be contiguous and int64")
     # The operator serves every device, because compiled code must ask at run time whether it is recomputing.
-    (_tally if _can_skip_dispatcher((totals, indices)) else _tally_operator)(totals, indices)
+    (_tally if is_plain((totals, indices)) else _tally_operator)(totals, indices)
 
 
 def _check_matrix(name: str, value: Tensor, dtype: torch.dtype) -> None:
@@ -106,7 +107,7 @@ def _constant(values: Tensor) -> Tensor:
 def _pick(definition: Any, loop: Any, operator: Any, *tensors: Any) -> Callable[..., Tensor]:
     if not tensors[0].is_cpu:
         return definition
-    return loop if _can_skip_dispatcher(tensors) else operator
+    return loop if is_plain(tensors) else operator
 
 
 def _readable(x: Tensor) -> Tensor:
