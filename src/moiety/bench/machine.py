@@ -1,0 +1,54 @@
+"""What the machine can do at best."""
+
+from collections.abc import Callable
+from functools import cache
+from importlib.metadata import version
+
+import torch
+from llvmlite import binding
+
+from moiety.bench.timing import seconds_of
+from moiety.hf.loading import candidate_devices
+from moiety.kernels.cpu import isa
+
+COLD_BYTES = 512 << 20  # more than any cache holds
+
+
+def describe(device_name: str) -> str:
+    device = candidate_devices(device_name)[0]
+    if device.type == "cuda":
+        hardware = torch.cuda.get_device_name(device)
+    else:
+        instructions = getattr(isa.selected(), "name", "no vector kernels")
+        hardware = f"{binding.get_host_cpu_name()}, {instructions}, {torch.get_num_threads()} threads"
+    return f"{hardware}; torch {torch.__version__}, transformers {version('transformers')}"
+
+
+def peer_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """Where the processor cannot multiply a 16-bit type, torch is so slow in it that its users take float32."""
+    native = device.type != "cpu" or (dtype == torch.bfloat16 and getattr(isa.selected(), "bfloat16", False))
+    return dtype if native else torch.float32
+
+
+def limit_seconds(flops: float, weight_bytes: float, dtype: torch.dtype, device: torch.device) -> float:
+    """The longer of multiplying and of reading the weights. Measured afresh, because shared machines drift."""
+    memory, instructions = _cold_memory(device), isa.selected()
+    if device.type == "cpu" and instructions is not None:
+        from moiety.kernels.cpu import limits
+
+        multiply = _best_rate(lambda: limits.multiply(instructions, dtype), device)
+        return max(flops / multiply, weight_bytes / _best_rate(lambda: limits.read(instructions, memory), device))
+
+    square = torch.randn((8192 if device.type == "cuda" else 1024,) * 2, dtype=dtype, device=device)
+    multiply = _best_rate(lambda: 2 * len(square @ square) ** 3, device)
+    return max(flops / multiply, weight_bytes / _best_rate(lambda: memory.nbytes * memory.sum().numel(), device))
+
+
+def _best_rate(work: Callable[[], int], device: torch.device) -> float:
+    amount = work()
+    return amount / min(seconds_of(work, device) for _ in range(3))
+
+
+@cache
+def _cold_memory(device: torch.device) -> torch.Tensor:
+    return torch.ones(COLD_BYTES // 4, device=device)

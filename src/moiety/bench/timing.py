@@ -1,0 +1,52 @@
+"""Contenders take turns, so that a noisy machine slows them alike."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+from itertools import count
+
+import torch
+
+Run = Callable[[int], object]  # given a number that is new on each call, by which it picks cold weights
+
+FEWEST_ROUNDS = 3
+GRAPH_CALLS = 16
+
+
+def seconds_of(run: Callable[[], object], device: torch.device) -> float:
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize()
+    start = time.perf_counter()
+    run()
+    synchronize()
+    return time.perf_counter() - start
+
+
+def race(runs: Mapping[str, Run], device: torch.device, seconds: float) -> dict[str, float]:
+    """Each one's median time, over about `seconds` in all. They must be warm already."""
+    times: dict[str, list[float]] = {name: [] for name in runs}
+    calls, deadline = count(1), time.perf_counter() + seconds
+    for done in count():
+        if done >= FEWEST_ROUNDS and time.perf_counter() > deadline:
+            break
+        for name, run in runs.items():
+            times[name].append(seconds_of(partial(run, next(calls)), device))
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def graph_seconds(run: Run, device: torch.device, seconds: float) -> float:
+    """The time of a call inside a CUDA graph, where launches cost nothing."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.device(device), torch.cuda.graph(graph):
+        for call in range(GRAPH_CALLS):
+            run(call)
+    return race({"graph": lambda _: graph.replay()}, device, seconds)["graph"] / GRAPH_CALLS
+
+
+def peak_bytes(run: Run, device: torch.device) -> int:
+    """GPU memory that one call takes, over what was in use before."""
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    run(0)
+    return torch.cuda.max_memory_allocated(device) - before
