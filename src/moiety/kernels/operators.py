@@ -31,6 +31,7 @@ def is_plain(tensors: Sequence[Tensor | None]) -> bool:
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
+        or torch.autograd._profiler_enabled()
         or tensors[0].is_meta  # type: ignore[union-attr]
     )
 

@@ -39,6 +39,8 @@ def start_outer(address: int, worker: int) -> int:
         if stop > start or not job.zeroed:
             remaining += (stop - start + WRITE_COST) * height * job.right.width
         most_rows = max(most_rows, stop - start)
+    # Each piece packs all of `right` again, which takes this many of its columns to pay for.
+    smallest = min(256 * (job.groups.rows // job.groups.experts) * job.right.width, remaining // job.team.threads)
     for expert in range(job.groups.experts):
         start, stop = rows_of(job.groups, expert)
         column, column_cost = (
@@ -46,7 +48,9 @@ def start_outer(address: int, worker: int) -> int:
             (stop - start + WRITE_COST) * job.right.width,
         )
         while column < height:
-            taken, budget = fill_task(budget, remaining, job.team.threads, column_cost, min(height - column, SIDE))
+            taken, budget = fill_task(
+                budget, remaining, job.team.threads, smallest, column_cost, min(height - column, SIDE)
+            )
             add_piece(schedule, expert, start, stop - start, column, column + taken, stop - start)
             column, remaining = column + taken, remaining - taken * column_cost
             if budget <= 0:

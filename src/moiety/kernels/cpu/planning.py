@@ -62,7 +62,7 @@ def _plan_by_expert(job: Any, kernels: Any, schedule: Any) -> None:
             rows, column = even_cut(stop - row, _most_rows(job), 1), 0
             column_cost = (rows + FETCH_COST) * job.source.width * halves_of(job)
             while column < columns:
-                taken, budget = fill_task(budget, remaining, job.team.threads, column_cost, columns - column)
+                taken, budget = fill_task(budget, remaining, job.team.threads, 0, column_cost, columns - column)
                 add_piece(schedule, expert, row, rows, column, column + taken, expert_rows)
                 column, remaining = column + taken, remaining - taken * column_cost
                 if budget <= 0:

@@ -78,13 +78,15 @@ def close_task(schedule: Any) -> Any:
 
 
 @jit
-def fill_task(budget: int, remaining: int, threads: int, column_cost: int, columns: int) -> tuple[int, int]:
+def fill_task(
+    budget: int, remaining: int, threads: int, smallest: int, column_cost: int, columns: int
+) -> tuple[int, int]:
     """How many of `columns` the open task takes, and the budget that it has left.
 
     Tasks shrink with the work that remains, so that threads finish together whatever their speeds.
     """
     if budget <= 0:
-        budget = max(remaining // (2 * threads), SMALLEST_TASK) if threads > 1 else remaining
+        budget = max(remaining // (2 * threads), smallest, SMALLEST_TASK) if threads > 1 else remaining
     taken = min(columns, round_up(ceil_div(budget, column_cost), GRANULE))
     return taken, budget - taken * column_cost
 
