@@ -51,7 +51,7 @@ def _triton(device: torch.device) -> Reference:
     from moiety.kernels.gpu.tiles import Card
 
     if device.type == "cpu" and INTERPRETED:
-        return Triton(Card.of((9, 0), processors=4))  # Hopper's tiles take the most paths through the kernels
+        return Triton(Card.of((9, 0), processors=2))  # Hopper's tiles take the most paths through the kernels
     if not _is_nvidia(device):
         raise ValueError(
             f'backend="triton" needs tensors on an NVIDIA GPU, but they are on {device}. '

@@ -232,41 +232,12 @@ def _product(
     spans = (starts, ends, tl.cumsum(tiles, 0) - tiles, tiles)
     row_tiles = tl.sum(tiles)
     count = row_tiles * ((layout.width + tile.columns - 1) // tile.columns)
+    operands = (values, slots, weight, table, bias)
     if tile.resident:  # flattened, the next tile's loads run during this one's epilogue
         for index in tl.range(tl.program_id(0), count, tl.num_programs(0), flatten=True, disable_licm=True):
-            _one_tile(
-                index,
-                row_tiles,
-                spans,
-                values,
-                slots,
-                weight,
-                table,
-                bias,
-                tensors,
-                layout,
-                tile,
-                plan,
-                activation,
-                precision,
-            )
+            _one_tile(index, row_tiles, spans, operands, tensors, layout, tile, plan, activation, precision)
     elif tl.program_id(0) < count:
-        _one_tile(
-            tl.program_id(0),
-            row_tiles,
-            spans,
-            values,
-            slots,
-            weight,
-            table,
-            bias,
-            tensors,
-            layout,
-            tile,
-            plan,
-            activation,
-            precision,
-        )
+        _one_tile(tl.program_id(0), row_tiles, spans, operands, tensors, layout, tile, plan, activation, precision)
 
 
 @triton.jit
@@ -274,11 +245,7 @@ def _one_tile(
     index: tl.tensor,
     row_tiles: tl.tensor,
     spans: tl.tuple,
-    values: tl.tensor,
-    slots: tl.tensor,
-    weight: tl.tensor,
-    table: tl.tensor,
-    bias: tl.tensor,
+    operands: tl.tuple,
     tensors: tl.tuple,
     layout: tl.constexpr,
     tile: tl.constexpr,
@@ -286,6 +253,7 @@ def _one_tile(
     activation: tl.constexpr,
     precision: tl.constexpr,
 ) -> None:
+    values, slots, weight, table, bias = operands
     dtype: tl.constexpr = tensors[0].dtype.element_ty
     column_tiles: tl.constexpr = (layout.width + tile.columns - 1) // tile.columns
     row_tile, block = banded(index, row_tiles, column_tiles)
