@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Callable
+from ctypes import c_int64
 from functools import lru_cache
 
 import torch
@@ -35,14 +36,10 @@ class _Sorted:
             Reference().group(ids, experts, rows)  # raises, and names the fault
         self.groups = (start, experts, rows)
         self.tokens = start + 8 * (experts + 2)
-        self.gates, self.extra = self.tokens + 16 * rows, start + size
+        self.slots, self.gates, self.extra = self.tokens + 8 * rows, self.tokens + 16 * rows, start + size
 
-    def offsets(self) -> Tensor:
-        return self.memory.tensor[: self.groups[1] + 1]
-
-    def slots(self) -> Tensor:
-        _, experts, rows = self.groups
-        return self.memory.tensor.narrow(0, experts + 2 + rows, self.live)
+    def row_gates(self) -> Tensor:
+        return self.memory.tensor.view(torch.float32).narrow(0, (self.gates - self.memory.address) // 4, self.live)
 
 
 class _Rows:
@@ -79,7 +76,7 @@ class Cpu(Reference):
             return super().outer(left, right, offsets, dtype)
         offsets = None if offsets is None else offsets.contiguous()
         groups = (_address(offsets), 1 if offsets is None else len(offsets) - 1, len(left))
-        return self._outer(groups, _Rows(left), _Rows(right), dtype, offsets)
+        return self._outer(groups, _Rows(left), _Rows(right), dtype)
 
     def ffn_forward(self, call: Call, keep_pre: bool) -> tuple[Tensor, Tensor | None]:
         x, activation, rows = call.x, call.activation, call.max_rows
@@ -103,13 +100,13 @@ class Cpu(Reference):
         if not (call.max_rows and call.w_up[0].numel()):
             return super().ffn_backward(call, pre, dy, needs)
         experts, _, width = shape_of(call.w_down)
-        slots, pre = _Sorted(self.loops.sort_slots, call, experts), pre.contiguous()
+        granules, pre = -(-width // GRANULE), pre.contiguous()
+        slots = _Sorted(self.loops.sort_slots, call, experts, extra=4 * granules * call.max_rows)
         if not slots.live:
             return super().ffn_backward(call, pre, dy, needs)
-        groups, rows, offsets = slots.groups, slots.live, slots.offsets()
+        groups, rows = slots.groups, slots.live
         d_pre, dy_rows = allocate((rows, pre.shape[1]), dtype), _Rows(dy, slots.tokens)
         gated_hidden = allocate((rows, width), dtype) if needs.w_down else None
-        gate_terms = allocate((rows, -(-width // GRANULE)), torch.float32)
         differentiate = Epilogue(
             DIFFERENTIATE,
             d_pre.data_ptr(),
@@ -119,17 +116,17 @@ class Cpu(Reference):
             _address(pre),
             slots.gates,
             gated_hidden=_address(gated_hidden),
-            gate_terms=gate_terms.data_ptr(),
+            gate_terms=slots.extra,
         )
         self._multiply(groups, dy_rows.fields, dtype, transposed(call.w_down), None, differentiate)
 
         def weight_gradient(grad: _Rows, inputs: _Rows, weight: Parts) -> Tensor:
             if is_transposed(weight):
-                return self._outer(groups, inputs, grad, weight[0].dtype, offsets).mT
-            return self._outer(groups, grad, inputs, weight[0].dtype, offsets)
+                return self._outer(groups, inputs, grad, weight[0].dtype).mT
+            return self._outer(groups, grad, inputs, weight[0].dtype)
 
         def bias_gradient(factors: Tensor, grad: _Rows, weight: Parts) -> Tensor:
-            return self._outer(groups, _Rows(factors[:, None]), grad, weight[0].dtype, offsets).squeeze(1)
+            return self._outer(groups, _Rows(factors[:, None]), grad, weight[0].dtype).squeeze(1)
 
         dx = d_gates = dw_up = dw_down = db_up = db_down = None
         if gated_hidden is not None:
@@ -140,8 +137,8 @@ class Cpu(Reference):
             combine = Epilogue(COMBINE, dx.data_ptr(), tokens=slots.tokens, token_count=len(x))
             self._multiply(groups, _Rows(d_pre).fields, dtype, transposed(call.w_up), None, combine)
         if needs.gates:
-            d_gates = allocate(call.gates.shape, torch.float32, zeroed=True)
-            d_gates.view(-1).index_copy_(0, slots.slots(), gate_terms.sum(1))
+            d_gates = allocate(call.gates.shape, torch.float32)
+            self.loops.sum_to_slots(slots.extra, granules, slots.slots, rows, d_gates.data_ptr(), d_gates.numel())
             if call.b_down is not None:
                 with_biases = self.product(dy.float(), [call.b_down.float()[None]], None, None)  # [T, E]
                 d_gates += torch.nn.functional.pad(with_biases, (0, 1)).gather(1, call.expert_ids.long())
@@ -151,7 +148,7 @@ class Cpu(Reference):
         if needs.b_up:
             db_up = bias_gradient(x.new_ones(rows), _Rows(d_pre), call.w_up)
         if needs.b_down:
-            db_down = bias_gradient(call.gates.flatten()[slots.slots()].to(dtype), dy_rows, call.w_down)
+            db_down = bias_gradient(slots.row_gates().to(dtype), dy_rows, call.w_down)
         return [dx, d_gates, dw_up, dw_down, db_up, db_down]
 
     def _multiply(
@@ -169,10 +166,12 @@ class Cpu(Reference):
         kernels = catalogue.products(self.isa, dtype, stored)
         threads.run(self.loops.product, (kernels, *groups, *rows, *weights, *epilogue))
 
-    def _outer(self, groups: Fields, left: _Rows, right: _Rows, dtype: torch.dtype, offsets: Tensor | None) -> Tensor:
+    def _outer(self, groups: Fields, left: _Rows, right: _Rows, dtype: torch.dtype) -> Tensor:
+        offsets, experts, _ = groups
+        busy = len(set((c_int64 * (experts + 1)).from_address(offsets))) - 1 if offsets else 1
         # Untouched pages are zero for nothing, but touching one costs more than clearing several used ones.
-        mostly_idle = offsets is not None and 8 * len(set(offsets.tolist())) < len(offsets)
-        out = allocate((groups[1], left.fields[2], right.fields[2]), dtype, zeroed=mostly_idle)
+        mostly_idle = 8 * busy <= experts
+        out = allocate((experts, left.fields[2], right.fields[2]), dtype, zeroed=mostly_idle)
         kernels = catalogue.products(self.isa, left.matrix.dtype, dtype)
         threads.run(self.loops.outer, (kernels, *groups, *left.fields, *right.fields, out.data_ptr(), mostly_idle))
         return out

@@ -81,9 +81,9 @@ def differentiate(
     activation: Activation,
 ) -> None:
     """The sums are `dy @ w_down`. Each granule leaves one term of the gate's gradient."""
-    factor = gate.load(F32, 1)
+    factor, widths = gate.load(F32, 1), (2 * rows.isa.lanes, rows.isa.lanes)
     with emit.loop(0, count, GRANULE) as start:
-        terms = {lanes: Variable(emit.zeros(lanes)) for lanes in (rows.isa.lanes, 1)}
+        terms = {lanes: Variable(emit.zeros(lanes)) for lanes in (*widths, 1)}
 
         def body(offset: Value, lanes: int) -> None:
             index, gates = start + offset, factor.shuffle([0] * lanes)
@@ -98,9 +98,11 @@ def differentiate(
                 at.store(rows.narrow(run))
             (gated_hidden + index * rows.size).store(rows.narrow(hidden * gates))
 
-        emit.sweep((count - start).at_most(GRANULE), body, rows.isa.lanes)
-        term = sum_lanes([terms[rows.isa.lanes].get()])[0].shuffle([0]) + terms[1].get()
-        (gate_terms + start / GRANULE * 4).store(term)
+        emit.sweep((count - start).at_most(GRANULE), body, *widths)
+        wide, narrow, single = (term.get() for term in terms.values())
+        lanes = narrow.lanes
+        total = wide.shuffle(range(lanes)) + wide.shuffle(range(lanes, 2 * lanes)) + narrow
+        (gate_terms + start / GRANULE * 4).store(sum_lanes([total])[0].shuffle([0]) + single)
 
 
 def _runs(activation: Activation, row: Value, gap: Value, index: Value, lanes: int, size: int) -> list[Value]:

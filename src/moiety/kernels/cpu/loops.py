@@ -13,7 +13,7 @@ from moiety.kernels.cpu.compiler import source_hash
 from moiety.kernels.cpu.intrinsics import OPTIONS
 from moiety.kernels.cpu.outer import start_outer, work_on_outer
 from moiety.kernels.cpu.product import start_product, work_on_product
-from moiety.kernels.cpu.sorting import sort_slots
+from moiety.kernels.cpu.sorting import sort_slots, sum_to_slots
 
 
 class Program(NamedTuple):
@@ -25,6 +25,7 @@ class Loops(NamedTuple):
     product: Program
     outer: Program
     sort_slots: Callable[..., int]
+    sum_to_slots: Callable[..., None]
 
 
 class _Notice(event.Listener):
@@ -53,6 +54,7 @@ def _loops() -> Loops:
             Program(_compile(start_product).ctypes, _compile(work_on_product, types.void).address),
             Program(_compile(start_outer).ctypes, _compile(work_on_outer, types.void).address),
             _compile(sort_slots).ctypes,
+            _compile(sum_to_slots, types.void).ctypes,
         )
 
 

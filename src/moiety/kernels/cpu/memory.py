@@ -16,6 +16,7 @@ from torch import Tensor
 
 HUGE_PAGE = 2 << 20
 LARGE = 2 * HUGE_PAGE
+HELD = 32 << 20  # this much may lie idle unmarked, because marking takes a share of a small layer's time
 _CPU = torch.device("cpu")
 
 
@@ -48,7 +49,7 @@ class _Blocks:
     def _give_back(self, block: mmap.mmap, keep: bool) -> None:
         with self.lock:
             self.used -= len(block)
-            if keep and _advise(block, "MADV_FREE"):
+            if keep and (sum(map(len, self.idle)) + len(block) <= HELD or _advise(block, "MADV_FREE")):
                 self.idle.append(block)
                 self._trim()
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from moiety.kernels.cpu.blocks import EDGE_BYTES, aim, pack_step, strips
 from moiety.kernels.cpu.intrinsics import call, ceil_div, clear, even_cut, jit, padded, take_ticket, viewer
-from moiety.kernels.cpu.layout import BAD_OFFSETS, GRANULE, LINE, TILE_ROWS, OuterJob
+from moiety.kernels.cpu.layout import BAD_OFFSETS, GRANULE, LINE, PREFETCHES, TILE_ROWS, OuterJob
 from moiety.kernels.cpu.schedule import (
     add_piece,
     as_kernels,
@@ -73,7 +73,6 @@ def work_on_outer(workspace: int) -> None:
     schedule, scratch = as_schedule(workspace), claim_scratch(workspace)
     job = as_job(schedule.job)
     kernels = as_kernels(job.kernels)
-    aim(scratch, scratch, 1, 0, 0, 1, 1)  # nothing to prefetch: both operands are packed
     while True:
         ticket = take_ticket(workspace)
         if ticket >= schedule.task_count:
@@ -110,13 +109,16 @@ def _run_piece(job: Any, kernels: Any, schedule: Any, scratch: int, piece: Any) 
                 for top in range(0, height, panel):
                     tall, last = min(panel, height - top), (row - piece.first_row, scratch)
                     sums = scratch + schedule.sums + (0 if at_once else top * sums_stride + 4 * column)
+                    # Both operands are in the cache. What has to be fetched is the memory that takes the result.
+                    target = out + (top * total + first + column) * size if row + rows == stop else 0
+                    passes = ceil_div(tall, TILE_ROWS) * middle[3] * (steps // kernels.unroll)
+                    aim(scratch, target, tall, count * size, total * size, passes, PREFETCHES)
                     strips(
                         kernels.outer, TILE_ROWS, tall, left + top // panel * stride, 4, middle, sums, sums_stride, last
                     )
-                    if row + rows == stop:
+                    if target:
                         for line in range(tall):
-                            target = out + ((top + line) * total + first + column) * size
-                            call(kernels.store_weight, (sums + line * sums_stride, count, target))
+                            call(kernels.store_weight, (sums + line * sums_stride, count, target + line * total * size))
 
 
 @jit

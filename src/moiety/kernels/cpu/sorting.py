@@ -1,6 +1,6 @@
-"""A counting sort of token slots by expert."""
+"""A counting sort of token slots by expert, and the way back."""
 
-from moiety.kernels.cpu.intrinsics import clear, int16s, int32s, int64s
+from moiety.kernels.cpu.intrinsics import clear, float32s, int16s, int32s, int64s
 
 FAULT = -1
 
@@ -33,3 +33,11 @@ def sort_slots(ids: int, gates: int, gate_size: int, tokens: int, k: int, expert
                 int64s(row_tokens)[row], int64s(row_slots)[row] = token, slot
                 int32s(row_gates)[row] = int32s(gates)[slot] if gate_size == 4 else int16s(gates)[slot] << 16
     return offsets[experts]
+
+
+def sum_to_slots(terms: int, width: int, slots: int, rows: int, out: int, count: int) -> None:
+    """Each row of `terms`, float32 [rows, width], summed into its slot of `out`, float32 [count]."""
+    clear(out, 4 * count)
+    for row in range(rows):
+        for term in range(row * width, (row + 1) * width):
+            float32s(out)[int64s(slots)[row]] += float32s(terms)[term]
