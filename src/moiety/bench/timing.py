@@ -1,5 +1,6 @@
 """Contenders take turns, so that a noisy machine slows them alike."""
 
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -26,12 +27,13 @@ def seconds_of(run: Callable[[], object], device: torch.device) -> float:
 def race(runs: Mapping[str, Run], device: torch.device, seconds: float) -> dict[str, float]:
     """Each one's median time, over about `seconds` in all. They must be warm already."""
     times: dict[str, list[float]] = {name: [] for name in runs}
-    calls, deadline = count(1), time.perf_counter() + seconds
+    calls, shuffler, deadline = count(1), random.Random(0), time.perf_counter() + seconds
     for done in count():
         if done >= FEWEST_ROUNDS and time.perf_counter() > deadline:
             break
-        for name, run in runs.items():
-            times[name].append(seconds_of(partial(run, next(calls)), device))
+        # In a new order each round: a contender finds the caches as the one before it left them.
+        for name in shuffler.sample(list(runs), len(runs)):
+            times[name].append(seconds_of(partial(runs[name], next(calls)), device))
     return {name: statistics.median(values) for name, values in times.items()}
 
 
