@@ -48,7 +48,7 @@ def measure_blocks(cases: Sequence[Case], methods: Sequence[str], seconds: float
     if unknown := set(methods) - set(METHODS):
         raise ValueError(f"layer must be all or one of {', '.join(METHODS)}; got {unknown.pop()!r}")
     for case in cases:
-        layers = make_layers(case)
+        layers = list(make_layers(case))
         for method in methods:
             with torch.random.fork_rng([case.device] if case.device.type == "cuda" else []):
                 torch.manual_seed(0)

@@ -1,6 +1,6 @@
 """The layers to time, and their inputs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import NamedTuple
 
@@ -124,7 +124,7 @@ class Layer(NamedTuple):
         return self if dtype == self.w_up.dtype else Layer(*(Parameter(weight.detach().to(dtype)) for weight in self))
 
 
-def make_layers(case: Case) -> list[Layer]:
+def make_layers(case: Case) -> Iterator[Layer]:
     """Enough layers that taking them in turn keeps the weights out of the cache, as a model's are."""
     d, n, experts, _ = case.shape
     count = min(-(-COLD_BYTES // (experts * case.shape.expert_weights * case.dtype.itemsize)), _MOST_LAYERS)
@@ -135,7 +135,7 @@ def make_layers(case: Case) -> list[Layer]:
         pool = torch.randn(out * width + experts, generator=generator, device=case.device) / width**0.5
         return Parameter(pool.to(case.dtype).as_strided((experts, out, width), (1, width, 1)).contiguous())
 
-    return [Layer(weight(2 * n, d), weight(d, n)) for _ in range(count)]
+    return (Layer(weight(2 * n, d), weight(d, n)) for _ in range(count))
 
 
 def make_routes(case: Case) -> list[tuple[Tensor, Tensor]]:

@@ -48,15 +48,17 @@ def _measure_shape(cases: list[Case], seconds: float, backend: str | None, extra
     first = cases[0]
     backend = backend or ("triton" if first.device.type == "cuda" and find_spec("triton") else "auto")
     peers = {name: Peer(partial(_stock_experts, name)) for name in IMPLEMENTATIONS} | dict(extra)
-    layers = make_layers(first)
-    their_layers = [layer.to(peer_dtype(first.dtype, first.device)) for layer in layers]
-    contenders = {OURS: [(partial(expert_ffn, **layer._asdict(), backend=backend), layer) for layer in layers]}
-    for name, peer in peers.items():
-        contenders[name] = [(peer.build(layer), layer) for layer in their_layers]  # type: ignore[misc]
+    contenders: dict[str, list[tuple[Forward, Layer]]] = {name: [] for name in (OURS, *peers)}
+    # Layer by layer: the first pages that a process gets are scattered and read slower, so no one gets them all.
+    for layer in make_layers(first):
+        contenders[OURS].append((partial(expert_ffn, **layer._asdict(), backend=backend), layer))
+        theirs = layer.to(peer_dtype(first.dtype, first.device))
+        for name, peer in peers.items():
+            contenders[name].append((peer.build(theirs), theirs))
 
     for case in cases:
         x, routes = make_tokens(case), make_routes(case)
-        answers, runs, notes = Answers(x, *routes[0], layers[0], case.training), {}, {}
+        answers, runs, notes = Answers(x, *routes[0], contenders[OURS][0][1], case.training), {}, {}
         for name, forwards in contenders.items():
             if name in peers and case.training and not peers[name].trains:
                 notes[name] = "forward only"
