@@ -23,6 +23,7 @@ SETTINGS = {
     },
     "qwen2_moe": _COMMON | {"num_experts": 4, "moe_intermediate_size": 12, "shared_expert_intermediate_size": 20},
     "qwen3_moe": _COMMON | {"num_experts": 4, "moe_intermediate_size": 12},
+    "minimax_m2": _COMMON | {"num_local_experts": 4, "head_dim": 8},
     "llama4_text": _COMMON | {"num_local_experts": 4, "intermediate_size_mlp": 40, "head_dim": 8},
     "gpt_oss": _COMMON | {"num_local_experts": 4, "head_dim": 8, "sliding_window": 8, "swiglu_limit": 0.8},
     "jetmoe": _COMMON | {"num_local_experts": 4, "kv_channels": 8},

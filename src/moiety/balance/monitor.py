@@ -1,7 +1,7 @@
 """All that one routed layer remembers."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any, Self
@@ -96,13 +96,14 @@ class Monitor:
         mask: Tensor | None = None,
         document_ids: Tensor | None = None,
         start: int | None = None,
+        visit: tuple[int, int] = (0, 1),
     ) -> Call:
         """Open a call on tokens of shape [..., positions], with a bool `mask` [T] and `document_ids` [T].
 
         Use the result's mask from here on: in a recomputation it is the first pass's, whatever was passed.
         """
         rows, learns = math.prod(shape[:-1]), training and torch.is_grad_enabled()
-        call = Call((rows, shape[-1] if shape else 1), mask, document_ids, start, training, learns)
+        call = Call((rows, shape[-1] if shape else 1), mask, document_ids, start, training, learns, visit)
         if not torch.compiler.is_compiling():
             return self._resume(call, device)
         return _outside_graph(self._resume, call, device) if self._keeps_tensors(training) else call
@@ -121,6 +122,22 @@ class Monitor:
         if torch.compiler.is_compiling():
             return _outside_graph(self._keep, call, routing)
         return self._keep(call, routing)
+
+    @property
+    def is_taped(self) -> bool:
+        return self.recorder is not None or self.player is not None
+
+    def only_counts(self, training: bool) -> bool:
+        """Whether the ids are all that a call has to report."""
+        return not (self._keeps_tensors(training) or (training and self.update is not None and self.update.needs))
+
+    def count(self, expert_ids: Tensor, training: bool) -> None:
+        """A cheaper `begin` and `finish`, if `only_counts` holds and no recomputation has to repeat the choice."""
+        prefix = "" if training and torch.is_grad_enabled() else "idle_"
+        self._move_to(expert_ids.device)
+        selection.tally(self._counts[prefix + "loads"], expert_ids)
+        if training and self.update is not None:
+            selection.tally(self._counts[prefix + "step"], expert_ids)
 
     def end_step(self, module: nn.Module) -> None:
         """Apply the update from the step's counts, and forget them."""
@@ -148,7 +165,7 @@ class Monitor:
 
     def _keeps_tensors(self, training: bool) -> bool:
         has_losses = bool(self.losses) and (training or not torch.compiler.is_compiling())
-        return has_losses or self.recorder is not None or self.player is not None
+        return has_losses or self.is_taped
 
     def _resume(self, call: Call, device: torch.device) -> Call:
         """Swap a recomputation's call for its first pass's, and apply the replay to any other."""
@@ -167,7 +184,9 @@ class Monitor:
             call.repeated = call.repeated or selection.in_backward()
             checkpoints.remember(self, call)
         if self.player is not None and not call.repeated:
-            call.forced, call.replayed = self.player.next(call.shape, call.mask, call.start, device), True
+            visit, visits = call.visit
+            routes = self.player.last if visit else self.player.next(call.shape, call.mask, call.start, device)
+            call.forced, call.replayed = routes.tensor_split(visits, 1)[visit], True
         return call
 
     @bookkeeping
@@ -182,7 +201,7 @@ class Monitor:
 
     def _keep(self, call: Call, routing: Routing) -> Tensor:
         if self.recorder is not None and not call.repeated:
-            self.recorder.add(routing.expert_ids, call.shape, call.mask, call.start)
+            self.recorder.add(routing.expert_ids, call.shape, call.mask, call.start, call.visit[0] > 0)
         if not call.training and not call.repeated:
             self.pending.close()
         if not (self.losses and call.learns):
@@ -216,6 +235,10 @@ class Monitor:
 def _outside_graph(function: Any, *arguments: Any) -> Any:
     """Losses, recording and replay keep tensors between calls, which a compiled graph cannot."""
     return function(*arguments)
+
+
+def listed(balance: Method | Iterable[Method] | None) -> list[Method]:
+    return [] if balance is None else list(balance) if isinstance(balance, Iterable) else [balance]
 
 
 def _check_methods(methods: Sequence[Method], provides: Collection[str], has_bias: bool, uses_all: bool) -> None:

@@ -2,16 +2,20 @@
 
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
+import torch.distributed as dist
 from torch import nn
 
+from moiety.balance.monitor import Method, listed
+from moiety.hf.adapting import adapt_routers
 from moiety.hf.attention import steer_attention
 from moiety.hf.dense import DenseLinear
 from moiety.hf.experts import HookedExperts, uses_hook
 from moiety.hf.families import SwitchExperts, family_mixin
 from moiety.hf.gates import rule_holds
+from moiety.hf.routers import AdaptedRouter
 from moiety.hf.swap import ORIGINAL, Swapped, is_wrapped, swap
 from moiety.layers import Experts
 
@@ -22,18 +26,25 @@ _ROUTER_CLASS = re.compile(r"(Router|Gating|(MoE|Moe|TopK)Gate)$")
 _EXPERTS_CLASS = re.compile(r"(?<!Shared)Experts$|^DogeCDMoE$")
 
 
-def accelerate(model: Model) -> Model:
+def accelerate(
+    model: Model, balance: Method | Iterable[Method] | None = None, process_group: "dist.ProcessGroup | None" = None
+) -> Model:
     """Run the experts of a transformers model, and on the CPU its dense layers, on Moiety's kernels.
 
     Works in place, leaves the parameters and the config as they are, and returns the model. Each call of a layer
     decides afresh, and runs the layer's own code where no kernel is tuned; `layer_paths` tells which.
     Raises ValueError if the model has no experts that Moiety can run.
+
+    `balance` sets the methods behind `balance_loss` and `update_balance`, with counts pooled over `process_group`.
+    None keeps those of an earlier call.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(
             f"model must be a torch.nn.Module; got {type(model).__name__}. To load by name, use moiety.load"
         )
     unsupported = check_experts(model)
+    experts = [name for name, module, _ in _layers(model) if not isinstance(module, nn.Linear)]
+    adapt_routers(model, experts, None if balance is None else listed(balance), process_group)
     if unsupported:
         warnings.warn(f"Moiety cannot run {unsupported}, which will keep running as before", stacklevel=2)
     for _, module, mixin in list(_layers(model)):
@@ -49,8 +60,8 @@ def accelerate(model: Model) -> Model:
 def layer_paths(model: nn.Module) -> dict[str, str]:
     """What each experts module and linear layer would run now, by name: "fused", "grouped", "dense" or "original"."""
     return {
-        name: module.path() if isinstance(module, Swapped) and not is_wrapped(module) else ORIGINAL
-        for name, module, _ in _layers(model)
+        name: module.path() if mixin and isinstance(module, Swapped) and not is_wrapped(module) else ORIGINAL
+        for name, module, mixin in _layers(model)
     }
 
 
@@ -85,6 +96,8 @@ def _layers(
 
 
 def _mixin(module: nn.Module) -> type[Swapped] | None:
+    if isinstance(module, AdaptedRouter):
+        return None
     if isinstance(module, Swapped):
         return next(cls for cls in type(module).__mro__ if Swapped in cls.__bases__)
     if type(module) is nn.Linear:

@@ -155,10 +155,10 @@ _MIXINS: dict[str, type[Swapped]] = {
 
 def family_mixin(module: nn.Module) -> type[Swapped] | None:
     """The mixin for a module that runs the stock `forward` of one of these families."""
-    return _MIXINS.get(_forward_owner(module))
+    return _MIXINS.get(forward_owner(module))
 
 
-def _forward_owner(module: nn.Module) -> str:
+def forward_owner(module: nn.Module) -> str:
     """The name of the transformers class whose `forward` the module has; empty for anyone else's."""
     for cls in type(module).__mro__:
         if "forward" in cls.__dict__:
@@ -167,7 +167,7 @@ def _forward_owner(module: nn.Module) -> str:
 
 
 def _is_stock(module: nn.Module, class_name: str) -> bool:
-    return _forward_owner(module) == class_name and is_unobserved(module)
+    return forward_owner(module) == class_name and is_unobserved(module)
 
 
 def _gate(act_fn: nn.Module, pre: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrained
 from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from moiety.hf.acceleration import accelerate, check_experts
+from moiety.hf.adapting import BIASES
 from moiety.hf.memory import free_memory
 
 Source = str | os.PathLike[str]
@@ -58,6 +59,7 @@ class Checkpoint:
             check_experts(skeleton)
         except ValueError as error:
             raise ValueError(f"{self.name}: {error}") from None
+        self._loader = _keeping_biases(skeleton)
         self.device = _first_that_fits(self.name, sum(weight.nbytes for weight in skeleton.parameters()), devices)
 
     def load_model(self) -> PreTrainedModel:
@@ -67,7 +69,7 @@ class Checkpoint:
         """The model as transformers runs it."""
         _check_safetensors(self.name, self.config)
         try:
-            model, report = self.model_class.from_pretrained(
+            model, report = self._loader.from_pretrained(
                 self.name,
                 config=self.config,
                 dtype=self.dtype or "auto",
@@ -83,6 +85,7 @@ class Checkpoint:
             if "conversion of the weights" not in str(error):  # an expert is missing or misshapen
                 raise
             raise ValueError(f"{self.name} has weights that do not match its config") from error
+        model.__class__ = self.model_class
         # transformers would fill these with random numbers.
         unfilled = sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
         if unfilled:
@@ -157,6 +160,19 @@ def _model_class(config: PreTrainedConfig) -> Any:
         if type(config) in classes:
             return classes[type(config)]
     raise ValueError(f"transformers has no model class for the type {config.model_type!r}")
+
+
+def _keeping_biases(skeleton: PreTrainedModel) -> Any:
+    """The class to load with. A few families would round their selection bias, and so undo its last updates."""
+    cls, kept = type(skeleton), skeleton._keep_in_fp32_modules_strict or ()
+    narrow = {
+        name.rpartition(".")[2]
+        for name, tensor in skeleton.state_dict().items()
+        if name.endswith(BIASES) and tensor.dtype.itemsize < 4
+    }
+    if narrow.issubset(kept):
+        return cls
+    return type(cls.__name__, (cls,), {"__module__": cls.__module__, "_keep_in_fp32_modules_strict": {*kept, *narrow}})
 
 
 def candidate_devices(device: torch.device | str) -> list[torch.device]:

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from moiety.balance import Method, Monitor
+from moiety.balance.monitor import listed
 from moiety.balance.updates import ThresholdAverage
 from moiety.kernels import Activation, selection
 from moiety.layers.dispatcher import Dispatcher
@@ -135,7 +136,7 @@ def _check_parts(router: Router, capacity: Capacity | None, causal: bool) -> Non
 def _monitor(
     router: Router, balance: Method | Iterable[Method] | None, process_group: "dist.ProcessGroup | None"
 ) -> Monitor:
-    methods = [] if balance is None else list(balance) if isinstance(balance, Iterable) else [balance]
+    methods = listed(balance)
     bias = None if router.selection_bias is None else "router.selection_bias"
     if isinstance(router, ExpertChoiceRouter) and router.causal:
         methods, bias = [*methods, ThresholdAverage(router.decay)], "router.thresholds"

@@ -12,14 +12,22 @@ from moiety.routing.trace import LayerRoutes, Trace
 
 # The attribute under which a module holds its `balance.Monitor`.
 MONITOR = "routing_monitor"
+# The attribute under which a routed module that can have none holds the reason.
+UNMONITORED = "routing_unmonitored"
 
 
 def monitored(model: nn.Module) -> list[tuple[str, nn.Module, Any]]:
     """The name, module and monitor of each routed layer."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
-    # `vars`, because wrappers forward unknown attributes to the module that they wrap.
-    return [(name, module, vars(module)[MONITOR]) for name, module in model.named_modules() if MONITOR in vars(module)]
+    layers = []
+    for name, module in model.named_modules():
+        attributes = vars(module)  # wrappers forward unknown attributes to the module that they wrap
+        if UNMONITORED in attributes:
+            raise ValueError(attributes[UNMONITORED])
+        if MONITOR in attributes:
+            layers.append((name, module, attributes[MONITOR]))
+    return layers
 
 
 class Recorder:
@@ -30,17 +38,26 @@ class Recorder:
         self.pieces: list[Tensor] = []  # [sequences, positions, slots], with −1 for padding
 
     @bookkeeping
-    def add(self, ids: Tensor, shape: tuple[int, int], mask: Tensor | None, start: int | None) -> None:
+    def add(self, ids: Tensor, shape: tuple[int, int], mask: Tensor | None, start: int | None, again: bool) -> None:
+        """`again`: a looped model is sending the last call's tokens through once more, which gives them more slots."""
+        ids = ids.to(torch.int16 if self.num_experts < 2**15 else torch.int32)
+        piece = (ids if mask is None else ids.where(mask[:, None], -1)).view(*shape, ids.shape[1])
+        if again:
+            self.pieces[-1] = torch.cat([self.pieces[-1], piece], 2)
+            return
         if self.pieces and len(self.pieces[0]) != shape[0]:
             raise ValueError(
                 f"a recording follows one batch, but a call with {shape[0]} sequences came after one with "
                 f"{len(self.pieces[0])}; record each batch in a block of its own"
             )
+        if start is not None and start > self._positions:
+            raise ValueError(
+                f"the cache holds {start} positions, but {self._positions} were recorded; record from the first token"
+            )
         if start is not None and start < self._positions:  # no cache, or one that was cut back
             self.pieces = [torch.cat(self.pieces, 1)[:, :start]]
             self._positions = start
-        ids = ids.to(torch.int16 if self.num_experts < 2**15 else torch.int32)
-        self.pieces.append((ids if mask is None else ids.where(mask[:, None], -1)).view(*shape, ids.shape[1]))
+        self.pieces.append(piece)
         self._positions += shape[1]
 
     def routes(self) -> LayerRoutes:
@@ -52,8 +69,10 @@ class Recorder:
 class Player:
     """Gives a sequence's n-th real token its n-th recorded route, wherever the padding lies."""
 
+    last: Tensor  # what `next` returned
+
     def __init__(self, routes: LayerRoutes) -> None:
-        self.routes, self.played = routes, torch.zeros_like(routes.lengths)
+        self.routes, self.played, self._positions = routes, torch.zeros_like(routes.lengths), 0
 
     @bookkeeping
     def next(self, shape: tuple[int, int], mask: Tensor | None, start: int | None, device: torch.device) -> Tensor:
@@ -64,6 +83,10 @@ class Player:
                 f"the trace holds {len(lengths)} sequences, but the batch has {shape[0]}; "
                 "replay a micro-batch with its own part, such as trace[2:4]"
             )
+        if start and start != self._positions:
+            raise ValueError(
+                f"the cache holds {start} positions, but {self._positions} were replayed; replay from the first token"
+            )
         real = lengths.new_ones(shape, dtype=torch.bool) if mask is None else mask.view(shape).cpu()
         before = torch.zeros_like(lengths) if start == 0 else self.played
         played = before + real.sum(1)
@@ -73,13 +96,14 @@ class Player:
                 f"sequence {row} has reached {int(played[row])} tokens, but {int(lengths[row])} were recorded; "
                 "pass the padding mask, and replay each forward pass in a block of its own"
             )
-        self.played = played
+        self.played, self._positions = played, (self._positions if start is None else start) + shape[1]
         positions = before[:, None] + real.cumsum(1) - 1
         known = (real & (positions < lengths[:, None])).flatten()
         tokens = (positions + (lengths.cumsum(0) - lengths)[:, None]).flatten()
         forced = lengths.new_full((len(known), ids.shape[1]), -1)
         forced[known] = ids[tokens[known]].long()
-        return forced.to(device)
+        self.last = forced.to(device)
+        return self.last
 
 
 @contextmanager

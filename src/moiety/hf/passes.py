@@ -1,0 +1,137 @@
+"""What a router must know of the forward pass around it. transformers gives it only the hidden states."""
+
+import inspect
+import sys
+import threading
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import Cache
+
+from moiety.balance import Monitor
+
+# An additive mask's entries below this rule a key out.
+_MASKED = -1e3
+
+
+@dataclass(slots=True)
+class Pass:
+    shape: tuple[int, int] | None = None  # sequences, positions
+    mask: Tensor | None = None  # [T], False for padding
+    document_ids: Tensor | None = None  # [T]
+    start: int | None = None  # how many positions the cache held, when recording or replaying
+    visits: dict[Monitor, int] = field(default_factory=dict)  # each layer's calls so far
+
+
+class _Running(threading.local):
+    """Set only while a pass runs. A checkpoint's recomputation finds nothing here, and asks its first pass."""
+
+    def __init__(self) -> None:
+        self.passes: list[Pass] = []  # at most one. Compiled code can change a list, but cannot assign to a local
+
+
+running = _Running()
+
+
+class Binder:
+    """The hook of a stack of layers, which reads each pass's mask and positions from its arguments."""
+
+    def __init__(self, stack: nn.Module) -> None:
+        self.names = list(inspect.signature(stack.forward).parameters)
+        self.monitors: list[Monitor] = []
+        self.competes = False  # whether transformers' balance loss would add to one of ours
+
+    @staticmethod
+    def of(stack: nn.Module) -> "Binder":
+        binder = next((hook for hook in stack._forward_pre_hooks.values() if isinstance(hook, Binder)), None)
+        if binder is None:
+            stack.register_forward_pre_hook(binder := Binder(stack), with_kwargs=True)
+            stack.register_forward_hook(_unbind, always_call=True)
+        return binder
+
+    def __call__(self, stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        given = {name: value for name, value in (*zip(self.names, args), *kwargs.items()) if value is not None}  # noqa: B905
+        learns = stack.training and torch.is_grad_enabled()
+        if learns and self.competes and given.get("output_router_logits", _reports_logits(stack.config)):
+            raise ValueError(
+                "output_router_logits makes transformers add its own balance loss, which would count on top of "
+                "Moiety's. Turn it off, or load the model with router_aux_loss_coef=0"
+            )
+        running.passes[:] = [current := Pass()]
+        tokens = next((given[name] for name in _INPUTS if name in given), None)
+        if not isinstance(tokens, Tensor) or tokens.dim() != (3 if tokens.is_floating_point() else 2):
+            return
+        current.shape = shape = tokens.shape[0], tokens.shape[1]
+        current.mask = _real_tokens(given.get("attention_mask"), shape)
+        if learns:
+            current.document_ids = _documents(given.get("position_ids"), shape)
+        if any(monitor.is_taped for monitor in self.monitors):
+            current.start = _start(given) if "attention_mask" in self.names else None
+
+
+_INPUTS = ("inputs_embeds", "input_ids", "hidden_states", "layer_input")
+
+
+def _unbind(*_: Any) -> None:
+    running.passes.clear()
+
+
+def _reports_logits(config: Any) -> bool:
+    return getattr(config, "output_router_logits", False)
+
+
+def _real_tokens(mask: Any, shape: tuple[int, int]) -> Tensor | None:
+    if isinstance(mask, dict):  # one for each kind of attention
+        mask = next((each for each in mask.values() if each is not None), None)
+    if not isinstance(mask, Tensor):
+        return None
+    if mask.dim() == 4:
+        # A real token attends to itself. With a cache, where padding is on the left, padding attends to nothing.
+        seen = mask[:, 0].diagonal(dim1=1, dim2=2) if mask.shape[2] == mask.shape[3] else mask[:, 0]
+        seen = seen > _MASKED if seen.is_floating_point() else seen
+        mask = seen if seen.dim() == 2 else seen[:, 0] if mask.shape[2] < shape[1] else seen.any(2)
+    if mask.dim() != 2 or mask.shape[0] not in (1, shape[0]) or mask.shape[1] < shape[1]:
+        return None
+    real = mask[:, mask.shape[1] - shape[1] :] != 0
+    if not torch.compiler.is_compiling() and type(real) is Tensor and real.is_cpu and _is_eager() and real.all():
+        return None  # saves each layer an operator
+    return real.expand(shape).flatten()
+
+
+def _is_eager() -> bool:
+    return not (torch._C._are_functorch_transforms_active() or torch.jit.is_tracing())
+
+
+def _documents(positions: Any, shape: tuple[int, int]) -> Tensor | None:
+    """As in transformers, a packed document ends where the positions do not go up by one."""
+    if isinstance(positions, Tensor) and positions.dim() == 3 and len(positions) == 4:
+        positions = positions[0]  # the text's positions, ahead of those in time and space
+    if not isinstance(positions, Tensor) or positions.dim() != 2 or positions.shape[1] != shape[1]:
+        return None
+    return (positions.diff(prepend=positions[:, :1]) != 1).cumsum(1).expand(shape).flatten()
+
+
+@torch._disable_dynamo
+def _start(given: dict[str, Any]) -> int:
+    """The cache's length. Refuses a pass that does not simply continue the sequences of the one before."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        # Nothing that `generate` hands the model tells that it has reordered the rows.
+        if frame.f_code.co_name == "generate" and frame.f_globals["__name__"].startswith("transformers."):
+            mode = "custom_generate" if frame.f_locals.get("custom_generate") else frame.f_locals.get("generation_mode")
+            if mode not in (None, "greedy_search", "sample"):
+                raise ValueError(
+                    f"routes cannot be recorded or replayed in {getattr(mode, 'value', mode)}, which reorders or "
+                    "discards tokens; use greedy search or sampling"
+                )
+        frame = frame.f_back
+    mask = given.get("attention_mask")
+    if not all(isinstance(each, Tensor | None) for each in (mask.values() if isinstance(mask, dict) else [mask])):
+        raise ValueError("routes cannot be recorded or replayed with a block mask, which hides the padding")
+    cache = given.get("cache", given.get("past_key_values"))
+    if cache is not None and not isinstance(cache, Cache):
+        raise ValueError(f"routes cannot be recorded or replayed with a {type(cache).__name__}")
+    return 0 if cache is None else int(cache.get_seq_length())

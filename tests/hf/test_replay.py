@@ -1,0 +1,206 @@
+"""Statistics, recording and replay, through whole transformers models."""
+
+import copy
+import pickle
+import threading
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from transformers import DynamicCache
+
+import moiety
+from tests.hf.families import router_of
+from tests.hf.tiny import TOKENS, tiny_model
+
+FAMILIES = ["mixtral", "granitemoe", "deepseek_v3", "gpt_oss", "llama4_text"]
+MASK = (torch.arange(11) >= torch.tensor([[0], [4]])).long()  # left padding
+
+
+def accelerated(family="mixtral", **changes):
+    return moiety.accelerate(tiny_model(family, **changes))
+
+
+def routers(model):
+    return [router for module in model.modules() if "experts" in module._modules and (router := router_of(module))]
+
+
+def shake_routers(model):
+    generator = torch.Generator().manual_seed(3)
+    for router in routers(model):
+        router.weight.data = 0.15 * torch.randn(router.weight.shape, generator=generator)
+
+
+def run(model, tokens, mask):
+    return model(input_ids=tokens, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp(min=0), use_cache=False)
+
+
+def recorded(model, tokens=TOKENS, mask=MASK):
+    with torch.no_grad(), moiety.record_routes(model) as trace:
+        run(model, tokens, mask)
+    return trace
+
+
+def routes(trace):
+    return [(layer.lengths.tolist(), layer.expert_ids.sort().values.tolist()) for layer in trace.layers]
+
+
+def rollout(model, **options):
+    """The trace, the tokens that went through the model, and their mask."""
+    with moiety.record_routes(model) as trace:
+        tokens = model.generate(TOKENS, attention_mask=MASK, max_new_tokens=4, min_new_tokens=4, **options)
+    mask = torch.cat([MASK, torch.ones(2, 4, dtype=torch.int64)], 1).repeat_interleave(len(tokens) // 2, 0)
+    return trace, tokens, mask
+
+
+def totals(model, passes=None):
+    return {int(stats.loads.sum()) for stats in moiety.routing_stats(model, passes, reset=True).values()}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"use_cache": False}, {"cache_implementation": "static"}, {"do_sample": True, "num_return_sequences": 2}],
+    ids=str,
+)
+def test_generate_records_what_a_full_pass_chooses(family, options):
+    model = accelerated(family)
+    trace, tokens, mask = rollout(model, **options)
+    if options.get("use_cache", True):
+        assert totals(model) == {2 * int(mask[:, :-1].sum())}
+    assert routes(trace) == routes(recorded(model, tokens[:, :-1], mask[:, :-1]))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_replay_over_two_checkpointed_micro_batches(family, reentrant):
+    model = accelerated(family)
+    trace, tokens, mask = rollout(model)
+    shake_routers(model)
+    assert routes(trace) != routes(recorded(model, tokens[:, :-1], mask[:, :-1]))
+    gradients = []
+    for checkpointed in (False, True):
+        model.train().zero_grad()
+        if checkpointed:
+            model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        losses = []
+        for rows in (slice(0, 1), slice(1, 2)):
+            with moiety.replay_routes(model, trace[rows]), moiety.record_routes(model) as again:
+                losses.append(run(model, tokens[rows], mask[rows]).logits[mask[rows].bool()].square().mean())
+            for (_, ids), (_, expected) in zip(routes(again), routes(trace[rows]), strict=True):
+                assert ids[:-1] == expected  # the last sampled token is free
+        sum(losses).backward()  # after both blocks have ended
+        assert totals(model, "training") == {2 * int(mask.sum())}
+        gradients.append([router.weight.grad.clone() for router in routers(model)])
+    assert all(gradient.abs().sum() > 0 for gradient in gradients[0])
+    torch.testing.assert_close(*gradients)
+
+
+def test_expert_256_is_replayed_with_the_current_gates():
+    model, seen = accelerated(num_local_experts=257, num_hidden_layers=1), []
+    (router,) = routers(model)
+    router.weight.data[256] *= 30
+    trace = recorded(model)
+    assert (trace.layers[0].expert_ids == 256).any()
+    shake_routers(model)
+    router.register_forward_hook(lambda _, __, output: seen.extend(output))
+    with moiety.replay_routes(model, trace):
+        run(model, TOKENS, MASK)
+    logits, gates, ids = (each[MASK.flatten().bool()] for each in seen)
+    assert torch.equal(ids, trace.layers[0].expert_ids.long())
+    torch.testing.assert_close(gates, logits.gather(1, ids).softmax(1))
+
+
+@settings(derandomize=True, deadline=None, max_examples=10)
+@given(st.lists(st.integers(0, 10), min_size=2, max_size=2))
+def test_padding_may_move_between_the_passes(pads):
+    model = accelerated()
+    left = (torch.arange(11) >= torch.tensor(pads)[:, None]).long()
+    trace = recorded(model, TOKENS, left)
+    shake_routers(model)
+    shifted = torch.stack([row.roll(-pad) for row, pad in zip(TOKENS, pads, strict=True)])
+    with moiety.replay_routes(model, trace):
+        assert routes(recorded(model, shifted, left.flip(1))) == routes(trace)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_replaying_its_own_routes_changes_no_bit(family):
+    model = accelerated(family).bfloat16()
+    expected = run(model, TOKENS, MASK).logits
+    with moiety.record_routes(model) as trace:
+        run(model, TOKENS, MASK)
+    with moiety.replay_routes(model, trace):
+        assert torch.equal(run(model, TOKENS, MASK).logits, expected)
+
+
+@pytest.mark.parametrize(
+    ("options", "name"),
+    [({"num_beams": 2}, "beam_search"), ({"num_beams": 2, "do_sample": True}, "beam_sample"),
+     ({"prompt_lookup_num_tokens": 2}, "assisted_generation")],
+)  # fmt: skip
+def test_modes_that_reorder_or_discard_tokens_are_refused(options, name):
+    model = accelerated()
+    with pytest.raises(ValueError, match=name), moiety.record_routes(model):
+        model.generate(TOKENS[:1], max_new_tokens=3, **options)
+    assert model.generate(TOKENS[:1], max_new_tokens=3, min_new_tokens=3, **options).shape == (1, 14)
+
+
+def test_a_cache_from_before_the_block_is_refused():
+    model = accelerated()
+    trace = recorded(model)
+    for block, word in [(moiety.record_routes(model), "recorded"), (moiety.replay_routes(model, trace), "replayed")]:
+        cache = DynamicCache(config=model.config)
+        model(TOKENS[:, :5], None, None, cache)
+        with pytest.raises(ValueError, match=f"holds 5 positions, but 0 were {word}"), block:
+            model(TOKENS[:, 5:], None, None, cache)
+
+
+@pytest.mark.parametrize("additive", [False, True])
+def test_padding_is_found_in_a_mask_of_four_dimensions(additive):
+    model, real = accelerated(), MASK.flip(1).bool()
+    mask = torch.ones(11, 11, dtype=torch.bool).tril() & real[:, None, None]
+    model(TOKENS, attention_mask=torch.where(mask, 0.0, -1e9) if additive else mask)
+    assert totals(model) == {2 * int(real.sum())}
+
+
+def test_a_pass_leaves_no_mask_behind_even_if_it_fails():
+    model = accelerated()
+    with pytest.raises(IndexError):
+        model(TOKENS + 1000, attention_mask=MASK)
+    model.model.layers[0].mlp(torch.randn(2, 11, 32))
+    assert totals(model) == {0, 2 * 22}
+
+
+def test_another_thread_does_not_see_the_mask():
+    model, other = accelerated(), accelerated()
+
+    def interrupt(*_):
+        thread = threading.Thread(target=other, args=(TOKENS,))
+        thread.start()
+        thread.join()
+
+    model.model.layers[0].register_forward_hook(interrupt)
+    run(model, TOKENS, MASK)
+    assert (totals(model), totals(other)) == ({2 * 18}, {2 * 22})
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_counts_and_records_for_itself(clone):
+    model = accelerated("deepseek_v3")
+    twin = clone(model)
+    trace = rollout(twin, use_cache=False)[0]
+    assert totals(model) == {0}
+    assert routes(trace) == routes(rollout(model)[0])
+
+
+def test_compiled_models_count_and_replay():
+    model = accelerated()
+    torch.compiler.reset()
+    with torch.no_grad():
+        run(torch.compile(model, backend="aot_eager", fullgraph=True), TOKENS, MASK)
+    assert totals(model) == {2 * 18}
+    trace, compiled = recorded(model), torch.compile(model, backend="aot_eager")
+    shake_routers(model)
+    with moiety.replay_routes(compiled, trace):
+        assert routes(recorded(compiled)) == routes(trace)
