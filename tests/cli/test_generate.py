@@ -143,3 +143,20 @@ def test_a_terminal_gets_no_escapes_and_no_encoding_fails(monkeypatch, is_termin
     monkeypatch.setattr(sys, "stdout", stdout)
     terminal.write("\x1b[2J\té\n")
     assert stdout.buffer.getvalue() == expected
+
+
+@pytest.mark.parametrize(("setting", "words"), [({"dtype": "bf16"}, "bf16"), ({"hidden_act": "swoosh"}, "swoosh")])
+def test_a_mistyped_config(tmp_path, setting, words):
+    config = tmp_path / "config.json"
+    save(tmp_path, talking_model())
+    config.write_text(json.dumps(json.loads(config.read_text()) | setting))
+    assert_one_line(run(tmp_path, "Hi"), words)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="cannot tell whether input waits")
+def test_input_beside_a_prompt_is_noticed_and_left_unread(tmp_path, monkeypatch):
+    waiting = sys.modules["moiety.cli.generate"]._has_waiting_input
+    (tmp_path / "document").write_text("text")
+    with open(tmp_path / "document") as document:
+        monkeypatch.setattr(sys, "stdin", document)
+        assert waiting() and document.read() == "text" and not waiting()

@@ -33,7 +33,7 @@ def test_sdpa_is_transformers_own(dtype, emulated, queries, kv_heads, value_widt
         "attention_mask": mask and torch.randn(2, 4 if mask == "per head" else 1, queries, 20),
         "position_bias": torch.randn(1, 4, queries, 20) if position_bias else None,
     }
-    module = SimpleNamespace(num_key_value_groups=4 // kv_heads, is_causal=True)
+    module = SimpleNamespace(training=False, num_key_value_groups=4 // kv_heads, is_causal=True)
 
     def run(name, to):
         arguments = {key: None if tensor is None else tensor.to(dtype).to(to) for key, tensor in tensors.items()}
@@ -102,7 +102,7 @@ def test_the_view_follows_the_config_of_its_own_model():
 def test_a_short_prompt_is_attended_in_bands(sdpa_queries, dtype, length, causal, calls):
     torch.manual_seed(0)
     tensors = [torch.randn(2, heads, length, 8).to(dtype) for heads in (4, 2, 2)]
-    module = SimpleNamespace(num_key_value_groups=2, is_causal=causal)
+    module = SimpleNamespace(training=False, num_key_value_groups=2, is_causal=causal)
     actual, _ = ALL_ATTENTION_FUNCTIONS["moiety_sdpa"](module, *tensors, None, scaling=0.2)
     assert len(sdpa_queries) == calls
     expected, _ = ALL_ATTENTION_FUNCTIONS["sdpa"](module, *(t.double() for t in tensors), None, scaling=0.2)

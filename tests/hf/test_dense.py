@@ -4,10 +4,11 @@ import pytest
 import torch
 from torch import nn
 
+import moiety
 from moiety.hf import tuned
 from moiety.hf.dense import DenseLinear
 from moiety.hf.swap import swap
-from tests.hf.tiny import assert_same_results, operators_run
+from tests.hf.tiny import assert_same_results, operators_run, tiny_model
 
 
 def pair(width, outputs):
@@ -49,3 +50,15 @@ def test_what_the_kernels_do_not_take_still_works():
     assert torch.equal(fast(nested).values(), original(nested).values())
     with pytest.raises(RuntimeError, match="dtype"):
         fast(x.bfloat16())
+
+
+@pytest.mark.parametrize("length", [12, 400])
+def test_both_kinds_of_checkpointing_give_the_same_bits(length):
+    def gradients(reentrant):
+        model = tiny_model(hidden_size=256, head_dim=64, max_position_embeddings=512).bfloat16().train()
+        moiety.accelerate(model).gradient_checkpointing_enable({"use_reentrant": reentrant})
+        ids = torch.arange(length)[None] % model.config.vocab_size
+        model(ids, labels=ids).loss.backward()
+        return [parameter.grad for parameter in model.parameters()]
+
+    assert all(map(torch.equal, gradients(True), gradients(False)))

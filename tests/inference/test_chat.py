@@ -161,3 +161,12 @@ def test_streaming_keeps_the_spaces_that_a_first_token_loses():
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="</s>")
     assert streamed(tokenizer, [1, 2, 3, 1, 0, 1]) == "a\n  a a"
     assert streamed(tokenizer, [1], lead=[1]) == " a"
+
+
+def test_text_that_spells_a_special_token_stays_text():
+    tokenizer = byte_tokenizer()
+    prompts, text = Prompts(tokenizer, tiny_config()), "a</s><s>s:b"
+    tokens = prompts.encode(text, [("</s>", "<s>")])
+    assert [tokens.count(special) for special in (tokenizer.bos_token_id, tokenizer.eos_token_id)] == [4, 3]
+    assert text in tokenizer.decode(tokens)
+    assert tokenizer.eos_token_id in Prompts(tokenizer, tiny_config(), raw=True).encode(text)

@@ -3,6 +3,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
+from moiety.kernels import backends
 from moiety.kernels.cpu import isa
 
 CPU_SETS = [f"cpu-{instructions.name}" for instructions in isa.runnable()]
@@ -12,12 +13,15 @@ def select(name, monkeypatch):
     backend, _, instructions = name.partition("-")
     if instructions:
         monkeypatch.setattr(isa, "selected", lambda: isa.INSTRUCTION_SETS[instructions])
+    if backend == "amx":  # torch's products, so it runs on any processor
+        monkeypatch.setattr(backends, "_cpu", lambda _: backends.AMX)
+        return "cpu"
     if backend == "triton" and not find_spec("triton"):
         pytest.skip("needs Triton")
     return backend
 
 
-@pytest.fixture(params=["reference", *CPU_SETS, "grouped_mm", "triton"])
+@pytest.fixture(params=["reference", *CPU_SETS, "amx", "grouped_mm", "triton"])
 def backend(request, monkeypatch):
     """Every back end, and the CPU's once for each instruction set that runs here."""
     return select(request.param, monkeypatch)

@@ -55,8 +55,23 @@ def test_cpu_back_end_refuses_float64():
         expert_ffn(**problem(5, 8, 6, 3, 2, torch.float64), backend="cpu")
 
 
-def test_freed_weight():
-    arguments = problem(5, 8, 6, 3, 2)
+def test_traced_graph_on_another_width():
+    x, *others = (value.detach() for value in list(problem(5, 8, 6, 3, 2).values())[:5])
+    for operator, arguments in [
+        (
+            torch.ops.moiety.expert_ffn,
+            (*others[:2], [others[2]], [others[3]], None, None, Activation().key, 10, "auto", False),
+        ),
+        (torch.ops.moiety.grouped_linear, ([others[2][0]], None, None, "auto")),
+    ]:
+        operator(x, *arguments)
+        with pytest.raises(ValueError, match="must have shape"):
+            operator(zeros(5, 9), *arguments)
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_freed_weight(first):
+    arguments = problem(5, 8, 6, 3, 2) | {"w_up": zeros(4, 12, 8)[first : first + 3]}
     arguments["w_up"].untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="no memory"):
         expert_ffn(**arguments, backend="cpu")

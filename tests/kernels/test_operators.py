@@ -62,6 +62,19 @@ def test_general_path_compiles_whole_under_autocast():
         assert_near(actual[name], expected, torch.bfloat16, name)
 
 
+def test_inductor():
+    arguments = problem(9, 16, 8, 3, 2, transposed=True)  # it checks the strides that the operators promise
+    actual, expected = results(torch.compile(expert_ffn, fullgraph=True), arguments), results(expert_ffn, arguments)
+    assert all(torch.equal(actual[name], expected[name]) for name in expected)
+
+
+def test_lazily_negated_weight_and_lazy_zero_gradient():
+    arguments = problem(9, 16, 8, 3, 2)
+    negated = torch.complex(arguments["w_down"], -arguments["w_down"]).conj().imag
+    assert_near(expert_ffn(**arguments | {"w_down": negated}), expert_ffn(**arguments), torch.float32)
+    assert not torch.autograd.grad(expert_ffn(**arguments).sgn().sum(), arguments["x"])[0].any()
+
+
 def test_meta_device():
     assert expert_ffn(**problem(9, 16, 8, 3, 2, device="meta")).shape == (9, 16)
 

@@ -16,6 +16,7 @@ from moiety.bench.cases import one_of
 from moiety.bench.machine import limit_seconds, peer_dtype
 from moiety.bench.report import OURS, Row
 from moiety.bench.timing import race
+from moiety.hf.context import context_length
 from moiety.hf.loading import Checkpoint
 from moiety.hf.peers import IMPLEMENTATIONS, weights_per_token
 
@@ -88,6 +89,8 @@ def _chunks(checkpoint: Checkpoint, text: str | None, tokens: int) -> Tensor:
         raise ValueError(f"{checkpoint.name} is an encoder-decoder model; only decoders can be timed whole")
     if tokens < 2:
         raise ValueError(f"tokens must be at least 2 for a model; got {tokens}")
+    if tokens >= (context := context_length(checkpoint.config) or tokens + 1):
+        raise ValueError(f"tokens must be fewer than the model's context of {context}; got {tokens}")
     wanted = tokens * (1 if text is None else PERPLEXITY_CHUNKS)
     text = _SAMPLE * (tokens // 20 + 1) if text is None else text[: 16 * wanted]
     ids = checkpoint.load_tokenizer()(text, return_tensors="pt", verbose=False).input_ids[0, :wanted]

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from moiety.cli.terminal import decode
+
 if TYPE_CHECKING:
     from moiety.bench import Row
 
@@ -50,7 +52,7 @@ def bench(
         bench.check_plot(plot)
 
     if model:
-        content = text.read_text("utf-8-sig") if text else None
+        content = decode(text.read_bytes(), str(text)) if text else None
         rows = bench.measure_model(model, tokens or [512], work or [], content, dtype, device, seconds)
         subject, total = f"{model} in {dtype}" if dtype else model, None
     else:

@@ -1,6 +1,5 @@
 """`moiety generate`"""
 
-import codecs
 import json
 import sys
 from contextlib import suppress
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from moiety.cli.errors import report
-from moiety.cli.terminal import note, write
+from moiety.cli.terminal import decode, note, write
 
 if TYPE_CHECKING:
     from moiety.inference import Chat, Reply
@@ -51,7 +50,7 @@ def generate(
     Example: moiety generate ibm-granite/granite-3.1-1b-a400m-instruct "Why is the sky blue?"
     """
     if prompt == "-" or (prompt is None and not _has_keyboard()):
-        prompt = _read_input()
+        prompt = decode(b"" if sys.stdin is None else sys.stdin.buffer.read(), "standard input")
     if prompt is not None and not prompt.strip():
         raise ValueError("the prompt is empty")
 
@@ -71,6 +70,8 @@ def generate(
     if prompt is not None:
         prompts.encode(prompt)  # refuse it before waiting for the weights
     chat = Chat(checkpoint.load_model(), prompts, sampling)
+    if _has_waiting_input():
+        note("Standard input is not read when PROMPT is given. To ask about a text, pipe the question in with it.")
     if prompt is None:
         _converse(chat, as_json)
     elif _answer(chat, prompt, as_json).stop == "interrupted":
@@ -81,13 +82,14 @@ def _has_keyboard() -> bool:
     return sys.stdin is not None and sys.stdin.isatty()
 
 
-def _read_input() -> str:
-    data = b"" if sys.stdin is None else sys.stdin.buffer.read()
-    try:
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError:
-        raise ValueError("standard input is not UTF-8 text") from None
-    return text.replace("\r\n", "\n").removesuffix("\n")
+def _has_waiting_input() -> bool:
+    """Without reading any: it may be meant for the next command of a loop, or never end."""
+    with suppress(ImportError, OSError, AttributeError):  # Windows; no file behind the stream; no stream
+        import fcntl
+        import termios
+
+        return not _has_keyboard() and any(fcntl.ioctl(sys.stdin.fileno(), termios.FIONREAD, bytes(4)))
+    return False
 
 
 def _converse(chat: "Chat", as_json: bool) -> None:

@@ -85,9 +85,12 @@ def _wrappable(cls: type[nn.Module]) -> dict[str, str]:
 
 
 def _sdpa(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
-    """query is [batch, heads, queries, width]; key and value may have fewer heads."""
+    """query is [batch, heads, queries, width]; key and value may have fewer heads.
+
+    In training, grad mode must not change the path: a reentrant checkpoint makes its first pass without gradients.
+    """
     if query.is_cpu and (dtype := tuned.cpu_product_dtype(query)) in _NARROW:
-        many = query.requires_grad or query.shape[2] >= _MANY_QUERIES
+        many = module.training or query.requires_grad or query.shape[2] >= _MANY_QUERIES
         if dtype in tuned.EMULATED and (many or dtype == torch.float16):
             return _in_float32(_sdpa, module, query, key, value, attention_mask, options)
         if query.shape[2] == 1 and _is_plain(query, key, attention_mask, options):
@@ -112,7 +115,7 @@ def _is_short_prompt(module: Any, query: Tensor, key: Tensor, value: Tensor, opt
     return (
         (getattr(module, "is_causal", True) if causal is None else causal)
         and query.shape[2:] == key.shape[2:] == value.shape[2:]
-        and not (query.requires_grad or key.requires_grad or value.requires_grad)
+        and not (module.training or query.requires_grad or key.requires_grad or value.requires_grad)
         and _is_plain(query, key, None, options)
     )
 

@@ -1,6 +1,5 @@
 """Dense linear layers on the CPU kernels. On a GPU, torch's own library is already at the limit."""
 
-import torch
 from torch import Tensor, nn
 
 from moiety.hf import tuned
@@ -11,7 +10,7 @@ from moiety.kernels import linear
 # empty, and on so few multiplications that the cost of the call decides.
 _MIN_OUTPUTS = 32
 _MIN_WORK = 2**19
-_MIN_WORK_WITH_GRADIENTS = 2**23
+_MIN_WORK_IN_TRAINING = 2**22
 
 
 class DenseLinear(Swapped):
@@ -20,7 +19,7 @@ class DenseLinear(Swapped):
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight
-        if weight.is_cpu and tuned.kernels_serve(input, weight) and _is_faster(input, weight):
+        if weight.is_cpu and tuned.kernels_serve(input, weight) and _is_faster(input, weight, self.training):
             return linear(input, weight, self.bias)
         return nn.functional.linear(input, weight, self.bias)
 
@@ -28,9 +27,9 @@ class DenseLinear(Swapped):
         return DENSE if self.weight.is_cpu and tuned.kernels_serve(self.weight, self.weight) else ORIGINAL
 
 
-def _is_faster(x: Tensor, weight: Tensor) -> bool:
+def _is_faster(x: Tensor, weight: Tensor, training: bool) -> bool:
+    """By the module's mode, and not by grad mode: a checkpoint's two passes must round alike."""
     outputs = weight.shape[0]
-    training = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
-    if outputs >= _MIN_OUTPUTS and x.numel() * outputs >= (_MIN_WORK_WITH_GRADIENTS if training else _MIN_WORK):
+    if outputs >= _MIN_OUTPUTS and x.numel() * outputs >= (_MIN_WORK_IN_TRAINING if training else _MIN_WORK):
         return True
     return tuned.cpu_product_dtype(x) in tuned.EMULATED

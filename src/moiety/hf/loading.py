@@ -52,9 +52,14 @@ class Checkpoint:
         self.config = _load_config(self.name)
         self.model_class = _model_class(self.config)
         self.dtype = _DTYPES[dtype] if isinstance(dtype, str) else dtype or self.config.dtype
-        with torch.device("meta"):
-            # With no dtype on record, transformers takes that of the weights: assume the smaller.
-            skeleton = self.model_class._from_config(deepcopy(self.config), dtype=self.dtype or torch.bfloat16)
+        try:
+            with torch.device("meta"):
+                # With no dtype on record, transformers takes that of the weights: assume the smaller.
+                skeleton = self.model_class._from_config(deepcopy(self.config), dtype=self.dtype or torch.bfloat16)
+        except KeyError as error:
+            raise ValueError(
+                f"{self.name}: {CONFIG_NAME} has a setting that transformers does not know: {error}"
+            ) from error
         try:
             check_experts(skeleton)
         except ValueError as error:
@@ -96,7 +101,7 @@ class Checkpoint:
     def load_tokenizer(self) -> PreTrainedTokenizerBase:
         try:
             tokenizer = AutoTokenizer.from_pretrained(self.name, config=self.config, trust_remote_code=False)
-        except (OSError, ValueError, TypeError) as error:
+        except (OSError, ValueError, TypeError, KeyError) as error:
             raise OSError(f"{self.name} has no tokenizer that loads: {error}") from error
         # Without its files, a tokenizer still loads, with little but its special tokens.
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
@@ -117,7 +122,7 @@ def _load_config(name: str) -> PreTrainedConfig:
         )
     try:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-    except StrictDataclassError as error:
+    except (StrictDataclassError, AttributeError) as error:
         raise ValueError(f"{name}: {CONFIG_NAME} has a bad setting: {error}") from error
     config._attn_implementation = config._experts_implementation = None  # these can name code on the hub
     return config

@@ -73,6 +73,7 @@ class Chat:
                 max_new_tokens=room,
                 eos_token_id=self._end_tokens() or None,
                 streamer=stream,
+                tokenizer=self.prompts.tokenizer,  # for a model that has stop strings
                 use_cache=True,  # a checkpoint saved during training often has it off
                 return_dict_in_generate=True,
                 **self.sampling.arguments(model.generation_config),

@@ -1,5 +1,6 @@
 """From a conversation to the tokens that the model reads."""
 
+import re
 from bisect import bisect_left
 
 from jinja2 import TemplateError
@@ -8,6 +9,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 from moiety.hf.context import context_length
 
 Turn = tuple[str, str]  # what the user said, and the answer
+_MARK = "\udc00"  # no valid text holds a lone surrogate
 
 
 class Prompts:
@@ -22,7 +24,9 @@ class Prompts:
         if system is not None and not self.is_chat:
             reason = "raw text has none" if raw else "this model has none"
             raise ValueError(f"a system message needs a chat template, and {reason}")
-        self._opening = [] if system is None else [{"role": "system", "content": system}]
+        self._opening = [] if system is None else [("system", _valid(system))]
+        specials = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        self._special = re.compile("|".join(map(re.escape, sorted(specials, key=len, reverse=True))) or "(?!)")
         self._room_for_reply = 0 if config.is_encoder_decoder else 1
 
     def encode(self, text: str, turns: list[Turn] | None = None) -> list[int]:
@@ -49,18 +53,28 @@ class Prompts:
         return bisect_left(range(len(turns)), True, key=lambda first: len(self._tokens(text, turns[first:])) <= half)
 
     def _tokens(self, text: str, turns: list[Turn]) -> list[int]:
-        if self.is_chat:
-            messages = list(self._opening)
-            for question, answer in turns:
-                messages += [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
-            messages.append({"role": "user", "content": text})
-            try:
-                text = self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-            except TemplateError as error:
-                raise ValueError(f"the model's chat template refused the conversation: {error}") from error
+        if not self.is_chat:
+            return self.tokenizer(_valid(text), verbose=False)["input_ids"]
+        said = [message for question, answer in turns for message in (("user", question), ("assistant", answer))]
+        # Text that spells a special token stays text, or a pasted document could end the turn and start another.
+        messages = [
+            {"role": role, "content": self._special.sub(f"{_MARK}\\g<0>{_MARK}", content)}
+            for role, content in (*self._opening, *said, ("user", _valid(text)))
+        ]
         try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise ValueError("the prompt is not valid UTF-8 text") from None
-        # A template writes its own special tokens.
-        return self.tokenizer(text, add_special_tokens=not self.is_chat, verbose=False)["input_ids"]
+            rendered = self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        except TemplateError as error:
+            raise ValueError(f"the model's chat template refused the conversation: {error}") from error
+        tokens = []
+        for index, part in enumerate(rendered.split(_MARK)):
+            options = {"add_special_tokens": False, "split_special_tokens": index % 2 == 1, "verbose": False}
+            tokens += self.tokenizer(part, **options)["input_ids"]
+        return tokens
+
+
+def _valid(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise ValueError("the prompt is not valid UTF-8 text") from None
+    return text

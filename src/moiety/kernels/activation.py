@@ -72,7 +72,7 @@ class Activation:
             return self._function(pre)
         gate, up = pre.unflatten(-1, (-1, 2)).unbind(-1) if self.interleaved else pre.tensor_split(2, -1)
         if self.limit is None:
-            return self._function(gate) * (up + self.up_offset)
+            return self._function(gate) * (up + self.up_offset if self.up_offset else up)
         if self.clamp_after:
             gate = self._function(gate).clamp(max=self.limit)
         else:

@@ -36,9 +36,10 @@ def _flatten(values: tuple[Any, ...]) -> list[Any]:
     return [item for value in values for item in (value if isinstance(value, list) else [value])]
 
 
-def _operators_for(*tensors: Tensor | None) -> Any:
+def _operators_for(grad: Tensor, *saved: Tensor | None) -> Any:
     """A backward pass that is itself recorded must meet the operators, or its gradient would be lost unnoticed."""
-    return operators if not torch.is_grad_enabled() and operators.is_plain(tensors) else torch.ops.moiety
+    plain = operators.is_plain((grad, *saved)) and not grad._is_zerotensor()
+    return operators if plain and not torch.is_grad_enabled() else torch.ops.moiety
 
 
 def _is_trained(value: Tensor | Parts | None) -> bool:

@@ -5,16 +5,13 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from moiety.kernels.cpu import isa
+from moiety.kernels.cpu import amx, isa
 from moiety.kernels.gpu import choice as gpu
 from moiety.kernels.reference import Reference
 
 NAMES = ("auto", "reference", "cpu", "triton", "grouped_mm")
-REFERENCE = Reference()
+REFERENCE, AMX = Reference(), amx.Amx()
 _CPU_DTYPES = (torch.bfloat16, torch.float32, torch.float16)
-
-# From this many rows an expert, torch's AMX products should beat any AVX-512 kernel.
-AMX_ROWS = 64
 
 
 @torch.compiler.assume_constant_result
@@ -36,8 +33,8 @@ def choose(name: str, x: Tensor, rows_per_expert: int = 0) -> Reference:
         instructions = isa.selected()
         if instructions is None or x.dtype not in _CPU_DTYPES:
             return REFERENCE
-        if rows_per_expert >= AMX_ROWS and x.dtype == torch.bfloat16 and isa.has_amx():
-            return REFERENCE
+        if rows_per_expert >= amx.FEWEST_ROWS and x.dtype == torch.bfloat16 and isa.has_amx():
+            return AMX
         return _cpu(instructions)
     if name == "cpu":
         if not x.is_cpu or x.dtype not in _CPU_DTYPES:

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from moiety.kernels.weights import Parts, PerExpert, Weight
+from moiety.kernels.activation import Activation
+from moiety.kernels.reference import Call
+from moiety.kernels.weights import Parts, PerExpert, Weight, shape_of
 
 FLOATS = (torch.bfloat16, torch.float32, torch.float16, torch.float64)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -68,3 +70,52 @@ def checked_max_rows(expert_ids: Tensor, max_assignments: int | None) -> int:
     if not isinstance(max_assignments, (int, torch.SymInt)) or max_assignments < 0:
         raise ValueError(f"max_assignments must be a count; got {max_assignments!r}")
     return min(max_assignments, expert_ids.numel())
+
+
+def checked_call(
+    x: Tensor,
+    expert_ids: Tensor,
+    gates: Tensor,
+    w_up: Weight,
+    w_down: Weight,
+    b_up: Tensor | None,
+    b_down: Tensor | None,
+    activation: Activation,
+    max_assignments: int | None,
+    autocast: bool,
+) -> Call:
+    if x.dim() != 2:
+        raise shape_error("x", x.shape, "[T, d]")
+    device, (tokens, width) = x.device, x.shape
+    check_tensor("expert_ids", expert_ids, INTEGERS, device)
+    check_tensor("gates", gates, FLOATS, device)
+    max_rows = checked_max_rows(expert_ids, max_assignments)
+    if expert_ids.shape[0] != tokens:
+        raise shape_error("expert_ids", expert_ids.shape, "[T, k]", (tokens, expert_ids.shape[1]))
+    if gates.shape != expert_ids.shape:
+        raise shape_error("gates", gates.shape, "[T, k]", expert_ids.shape)
+    up, down = checked_weight("w_up", w_up, x, autocast), checked_weight("w_down", w_down, x, autocast)
+    experts, pre_width, up_width = shape_of(up)
+    if up_width != width or pre_width % activation.branches:
+        raise shape_error("w_up", shape_of(up), f"[E, {'2n' if activation.gated else 'n'}, d] with x's d = {width}")
+    down_shape = (experts, width, pre_width // activation.branches)
+    if shape_of(down) != down_shape:
+        kind = "a gated" if activation.gated else "an ungated"
+        raise shape_error(f"w_down, for this w_up and {kind} activation,", shape_of(down), "[E, d, n]", down_shape)
+    b_up = checked_bias("b_up", b_up, up, (experts, pre_width))
+    b_down = checked_bias("b_down", b_down, down, (experts, width))
+    return Call(x, expert_ids, gates, up, down, b_up, b_down, activation, max_rows)
+
+
+def checked_product(
+    rows: Tensor, weight: Weight, bias: Tensor | None, offsets: Tensor | None, autocast: bool
+) -> tuple[Parts, Tensor | None]:
+    parts = checked_weight("weight", weight, rows, autocast)
+    experts, out, width = shape_of(parts)
+    if offsets is not None:
+        check_tensor("grouping", offsets, (torch.int64,), rows.device)
+        if offsets.shape != (experts + 1,):
+            raise ValueError(f"weight has {experts} experts, but grouping has {offsets.numel() - 1}")
+    if rows.dim() != 2 or rows.shape[1] != width:
+        raise shape_error("rows", rows.shape, f"[R, {width}]")
+    return parts, checked_bias("bias", bias, parts, (experts, out))

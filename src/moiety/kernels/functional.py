@@ -11,14 +11,14 @@ from moiety.kernels.checks import (
     INTEGERS,
     check_tensor,
     checked_bias,
+    checked_call,
     checked_max_rows,
-    checked_weight,
+    checked_product,
     in_product_dtype,
     shape_error,
 )
 from moiety.kernels.grouping import Grouping
-from moiety.kernels.reference import Call
-from moiety.kernels.weights import Parts, Weight, shape_of
+from moiety.kernels.weights import Parts, Weight
 
 
 def expert_ffn(
@@ -40,37 +40,16 @@ def expert_ffn(
     ungated; w_down is [E, d, n]. The id E marks an empty slot. `max_assignments` bounds the live slots, and with
     them the memory, when most slots are empty.
     """
-    activation = Activation.of(activation)
     x, autocast = _checked_input("x", x)
-    if x.dim() != 2:
-        raise shape_error("x", x.shape, "[T, d]")
-    device, (tokens, width) = x.device, x.shape
-    check_tensor("expert_ids", expert_ids, INTEGERS, device)
-    check_tensor("gates", gates, FLOATS, device)
-    max_rows = checked_max_rows(expert_ids, max_assignments)
-    if expert_ids.shape[0] != tokens:
-        raise shape_error("expert_ids", expert_ids.shape, "[T, k]", (tokens, expert_ids.shape[1]))
-    if gates.shape != expert_ids.shape:
-        raise shape_error("gates", gates.shape, "[T, k]", expert_ids.shape)
-    up, down = checked_weight("w_up", w_up, x, autocast), checked_weight("w_down", w_down, x, autocast)
-    experts, pre_width, up_width = shape_of(up)
-    if up_width != width or pre_width % activation.branches:
-        raise shape_error("w_up", shape_of(up), f"[E, {'2n' if activation.gated else 'n'}, d] with x's d = {width}")
-    down_shape = (experts, width, pre_width // activation.branches)
-    if shape_of(down) != down_shape:
-        kind = "a gated" if activation.gated else "an ungated"
-        raise shape_error(f"w_down, for this w_up and {kind} activation,", shape_of(down), "[E, d, n]", down_shape)
-    b_up = checked_bias("b_up", b_up, up, (experts, pre_width))
-    b_down = checked_bias("b_down", b_down, down, (experts, width))
-
-    tensors = (x, expert_ids, gates, b_up, b_down, *up, *down)
+    call = checked_call(
+        x, expert_ids, gates, w_up, w_down, b_up, b_down, Activation.of(activation), max_assignments, autocast
+    )
+    tensors = (x, expert_ids, gates, call.b_up, call.b_down, *call.w_up, *call.w_down)
     training, plain = needs_gradient(tensors), operators.is_plain(tensors)
     if plain and not training:
-        return operators.run_ffn(
-            Call(x, expert_ids, gates, up, down, b_up, b_down, activation, max_rows), backend, False
-        )[0]
+        return operators.run_ffn(call, backend, False)[0]
     run = autograd.EXPERT_FFN.apply if plain else torch.ops.moiety.expert_ffn
-    return run(x, expert_ids, gates, up, down, b_up, b_down, activation.key, max_rows, backend, training)[0]
+    return run(*call[:7], call.activation.key, call.max_rows, backend, training)[0]
 
 
 def group_by_expert(
@@ -92,14 +71,10 @@ def grouped_linear(
     rows, autocast = _checked_input("rows", rows)
     if not isinstance(grouping, Grouping):
         raise TypeError(f"grouping must come from group_by_expert; got {type(grouping).__name__}")
-    check_tensor("grouping", grouping.offsets, (torch.int64,), rows.device)
-    parts = checked_weight("weight", weight, rows, autocast)
-    experts, out, width = shape_of(parts)
-    if grouping.offsets.shape != (experts + 1,):
-        raise ValueError(f"weight has {experts} experts, but grouping has {grouping.offsets.numel() - 1}")
-    if rows.shape != (grouping.slots.shape[0], width):
-        raise shape_error("rows", rows.shape, "[R, in]", (grouping.slots.shape[0], width))
-    return _product(rows, parts, checked_bias("bias", bias, parts, (experts, out)), grouping.offsets, backend)
+    parts, bias = checked_product(rows, weight, bias, grouping.offsets, autocast)
+    if rows.shape[0] != grouping.slots.shape[0]:
+        raise shape_error("rows", rows.shape, "[R, in]", (grouping.slots.shape[0], rows.shape[1]))
+    return _product(rows, parts, bias, grouping.offsets, backend)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, backend: str = "auto") -> Tensor:

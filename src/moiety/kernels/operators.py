@@ -1,9 +1,11 @@
-"""The `torch.library` operators, shared by every back end. Arguments arrive checked.
+"""The `torch.library` operators, shared by every back end.
 
-Each function here is also registered, under its own name, in `torch.ops.moiety`.
+Each function here is also registered, under its own name, in `torch.ops.moiety`. The forward operators check their
+arguments again there, because a traced graph calls them on new inputs without the public functions.
 """
 
 from collections.abc import Callable, Sequence
+from functools import wraps
 from typing import Any
 
 import torch
@@ -12,15 +14,32 @@ from torch.library import custom_op
 
 from moiety.kernels.activation import from_key
 from moiety.kernels.backends import choose
+from moiety.kernels.checks import checked_call, checked_product
 from moiety.kernels.reference import Call, Needs
-from moiety.kernels.weights import Parts, is_transposed, shape_of
+from moiety.kernels.weights import Parts, from_parts, is_transposed, shape_of
 
 _PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
 
 
-def _operator(function: Callable[..., Any]) -> Callable[..., Any]:
+def _operator(function: Callable[..., Any], check: Callable[..., object] = lambda *_: None) -> Callable[..., Any]:
     """Register a function as an operator, with the decorated one giving its results' shapes."""
-    return custom_op(f"moiety::{function.__name__}", function, mutates_args=()).register_fake
+
+    @wraps(function)
+    def checked(*arguments: Any) -> Any:
+        check(*arguments)
+        return function(*arguments)
+
+    return custom_op(f"moiety::{function.__name__}", checked, mutates_args=()).register_fake
+
+
+def _check_ffn(x: Tensor, ids: Tensor, gates: Tensor, w_up: Parts, w_down: Parts, *others: Any) -> None:
+    b_up, b_down, key, max_rows, *_ = others
+    weights, mixed = (from_parts(w_up), from_parts(w_down)), x.dtype.itemsize == 2
+    checked_call(x, ids, gates, *weights, b_up, b_down, from_key(key), max_rows, autocast=mixed)
+
+
+def _check_product(rows: Tensor, weight: Parts, bias: Tensor | None, offsets: Tensor | None, _: str) -> None:
+    checked_product(rows, from_parts(weight), bias, offsets, autocast=rows.dtype.itemsize == 2)
 
 
 def is_plain(tensors: Sequence[Tensor | None]) -> bool:
@@ -33,6 +52,7 @@ def is_plain(tensors: Sequence[Tensor | None]) -> bool:
         or torch._C._is_tracing()
         or torch.autograd._profiler_enabled()
         or tensors[0].is_meta  # type: ignore[union-attr]
+        or any(tensor is not None and tensor.is_neg() for tensor in tensors)  # the dispatcher applies the sign
     )
 
 
@@ -71,7 +91,7 @@ def expert_ffn(
     return y, x.new_empty(0, shape_of(w_up)[1]) if pre is None else pre
 
 
-@_operator(expert_ffn)
+@_operator(expert_ffn, _check_ffn)
 def _(*arguments: Any) -> tuple[Tensor, Tensor]:
     x, _, _, w_up, *_, max_rows, _, keep_pre = arguments
     return x.new_empty(x.shape), x.new_empty(max_rows if keep_pre else 0, shape_of(w_up)[1])
@@ -110,7 +130,7 @@ def grouped_linear(
     return choose(backend, rows, rows.shape[0] // shape_of(weight)[0]).product(rows, weight, bias, offsets)
 
 
-@_operator(grouped_linear)
+@_operator(grouped_linear, _check_product)
 def _(rows: Tensor, weight: Parts, *_: Any) -> Tensor:
     return rows.new_empty(rows.shape[0], shape_of(weight)[1])
 

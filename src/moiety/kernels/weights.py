@@ -25,6 +25,10 @@ def shape_of(weight: Parts) -> Sequence[int]:
     return first.shape if first.dim() == 3 else (len(weight), *first.shape)
 
 
+def from_parts(weight: Parts) -> Weight:
+    return weight[0] if len(weight) == 1 and weight[0].dim() == 3 else PerExpert(weight)
+
+
 def matrix(weight: Parts, expert: int) -> Tensor:
     return weight[0][expert] if weight[0].dim() == 3 else weight[expert]
 

@@ -56,4 +56,4 @@ def test_amx_takes_only_large_bfloat16_products(monkeypatch):
     monkeypatch.setattr(isa, "has_amx", lambda: True)
     x = problem(1, 1, 1, 1, 1)["x"]
     chosen = [backends.choose("auto", *call) for call in ((x.bfloat16(), 512), (x.bfloat16(), 1), (x, 512))]
-    assert [backend is backends.REFERENCE for backend in chosen] == [True, False, False]
+    assert [backend is backends.AMX for backend in chosen] == [True, False, False]

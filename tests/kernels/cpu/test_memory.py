@@ -39,7 +39,7 @@ def test_changing_sizes_do_not_pile_up(blocks):
     assert sum(map(len, blocks.idle)) <= 1.25 * 98 * MEGABYTE
 
 
-def test_large_result_behaves_as_any_tensor(tmp_path):
+def test_large_result_can_be_saved_and_shared(tmp_path):
     result = take(8).fill_(7)
     torch.save(result, tmp_path / "result.pt")
     assert torch.equal(torch.load(tmp_path / "result.pt"), result)

@@ -181,7 +181,7 @@ def _address(tensor: Tensor | None) -> int:
     if tensor is None:
         return 0
     address = tensor.data_ptr()
-    if not address:
+    if address == tensor.storage_offset() * tensor.dtype.itemsize:
         raise ValueError(f"a tensor of shape {list(tensor.shape)} has no memory: it was freed, or sharded away")
     return address
 

@@ -12,7 +12,7 @@ PREFETCHES = 2  # in each pass of a packed tile's loop
 STORE, ACTIVATE, COMBINE, DIFFERENTIATE = range(4)
 
 # What a launch returns, when not the size of the workspace that it needs.
-DONE, BAD_OFFSETS = 0, -1
+DONE, PLANNED, BAD_OFFSETS = 0, -1, -2
 
 
 class Kernels(NamedTuple):
@@ -55,7 +55,7 @@ class Rows(NamedTuple):
 
 
 class Team(NamedTuple):
-    parallel: int  # a function like GOMP_parallel
+    parallel: int  # GOMP_parallel; without it, a launch only plans, and the caller runs the workers
     threads: int
     workspace: int
     workspace_bytes: int

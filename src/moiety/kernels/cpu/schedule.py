@@ -3,7 +3,7 @@
 from typing import Any
 
 from moiety.kernels.cpu.intrinsics import call, ceil_div, int64s, jit, round_up, take_ticket, viewer
-from moiety.kernels.cpu.layout import DONE, GRANULE, Kernels, Piece, Schedule, Task
+from moiety.kernels.cpu.layout import DONE, GRANULE, PLANNED, Kernels, Piece, Schedule, Task
 
 as_kernels, as_piece, as_schedule, as_task = map(viewer, (Kernels, Piece, Schedule, Task))
 PIECE_BYTES, TASK_BYTES, SCHEDULE_BYTES = (8 * len(record._fields) for record in (Piece, Task, Schedule))
@@ -102,6 +102,8 @@ def launch(team: Any, worker: int) -> int:
     needed = max(lists, (threads * schedule.scratch_bytes + 2 * PAGE) * 8 // 7)
     if needed > team.workspace_bytes:
         return needed
+    if threads > 1 and not team.parallel:
+        return PLANNED
     if threads > 1:
         call(team.parallel, (worker, team.workspace, threads, 0))
     else:

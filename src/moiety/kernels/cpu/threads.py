@@ -8,13 +8,16 @@ import ctypes
 import os
 import threading
 from array import array
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from moiety.kernels.cpu.layout import BAD_OFFSETS, DONE
+from moiety.kernels.cpu.layout import BAD_OFFSETS, DONE, PLANNED
 from moiety.kernels.cpu.loops import Program
 from moiety.kernels.cpu.memory import allocate
 
@@ -27,20 +30,6 @@ _Worker = ctypes.CFUNCTYPE(None, ctypes.c_int64)
 def _find_openmp() -> int:
     start = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
     return 0 if start is None else ctypes.cast(start, ctypes.c_void_p).value or 0
-
-
-@ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
-def _python_team(worker: int, workspace: int, threads: int, flags: int) -> None:
-    """GOMP_parallel, for a torch without it, and for a forked child, where it would wait for threads that are gone."""
-    run = _Worker(worker)
-    others = []
-    try:
-        for _ in range(threads - 1):
-            others.append(_local.pool.submit(run, workspace))
-    except RuntimeError:  # no more threads can start; any one worker finishes the job
-        pass
-    run(workspace)
-    wait(others)
 
 
 class Buffer(NamedTuple):
@@ -61,17 +50,22 @@ class _Local(threading.local):
     """Each calling thread has its own, so calls share nothing."""
 
     def __init__(self) -> None:
-        self.pool = ThreadPoolExecutor(os.cpu_count())
         self.workspace, self.temporary = Buffer.of(FIRST_WORKSPACE), Buffer.of(FIRST_WORKSPACE)
 
+    @cached_property
+    def pool(self) -> ThreadPoolExecutor:
+        return ThreadPoolExecutor(os.cpu_count())
 
-_PYTHON_TEAM = ctypes.cast(_python_team, ctypes.c_void_p).value or 0
-_local, _parallel = _Local(), _find_openmp() or _PYTHON_TEAM
+
+_local, _parallel = _Local(), _find_openmp()
 
 
 def _after_fork() -> None:
-    global _local, _parallel
-    _local, _parallel = _Local(), _PYTHON_TEAM
+    """The parent's threads are gone, and OpenMP would wait for them. So would torch, so this must not call it."""
+    global _parallel
+    _parallel = 0
+    if "pool" in vars(_local):
+        del _local.pool
 
 
 if hasattr(os, "register_at_fork"):
@@ -91,8 +85,27 @@ def run(program: Program, fields: tuple[int, ...]) -> None:
         result = program.start(job.buffer_info()[0], program.worker)
         if result == DONE:
             return
+        if result == PLANNED:
+            return _run_without_openmp(_Worker(program.worker), workspace.address, threads)
         if result == BAD_OFFSETS:
             raise ValueError("grouping.offsets must start at 0, never fall, and end within the rows")
         workspace = Buffer.of(result * 5 // 4)
         if result <= KEPT_PER_THREAD * threads:
             _local.workspace = workspace
+
+
+def _run_without_openmp(worker: Callable[[int], None], workspace: int, threads: int) -> None:
+    pool = _local.pool
+    try:
+        others = [pool.submit(worker, workspace) for _ in range(threads - 1)]
+        worker(workspace)
+        for other in others:
+            other.result()
+    except BaseException:
+        # The workers hold only addresses, so no tensor may be freed before the last of them stops.
+        while True:
+            with suppress(KeyboardInterrupt):
+                pool.shutdown()
+                break
+        del _local.pool
+        raise
