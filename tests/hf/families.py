@@ -2,12 +2,13 @@
 
 import importlib
 import inspect
-import os
 import re
+from contextlib import suppress
+from difflib import SequenceMatcher
 
 import torch
 from torch import nn
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from tests.hf.test_experts import SOURCES
 
@@ -51,7 +52,7 @@ def blocks(module_name, name):
     configs = [c for c in vars(module).values() if isinstance(c, type) and issubclass(c, PreTrainedConfig)]
     configs += [sub for c in configs for sub in c.sub_configs.values() if issubclass(sub, PreTrainedConfig)]
     errors = []
-    for config in sorted(configs, key=lambda c: -len(os.path.commonprefix([c.__name__, name]))):
+    for config in sorted(configs, key=lambda c: -SequenceMatcher(None, c.__name__, name).find_longest_match().size):
         extra = {"intermediate_size": 16} if "intermediate_size" in parameters else {}
         layers = [{"layer_idx": 0}, {"layer_idx": 3}] if "layer_idx" in parameters else [{}]
         try:
@@ -61,6 +62,39 @@ def blocks(module_name, name):
         except Exception as error:  # the config of another part of the model
             errors.append(error)
     raise ExceptionGroup(f"no config builds {name}", errors)
+
+
+def whole_model(module_name, **inputs):
+    """A model of five layers that transformers can run on these inputs, or None if no config shrinks to one."""
+    module = importlib.import_module(module_name)
+    names = [name for name in vars(module) if re.search("ForCausalLM$|(?<!Trained)(?<!Vision)Model$", name)]
+    for name in sorted(names, key=lambda name: "CausalLM" not in name):
+        cls = getattr(module, name)
+        if issubclass(cls, PreTrainedModel) and cls.__module__ == module_name:
+            with suppress(Exception), torch.no_grad():
+                config = _with_few_layers(shrunken(cls.config_class))
+                with torch.device("meta"):
+                    assert sum(p.numel() for p in cls(config).parameters()) < 3e7
+                torch.manual_seed(0)
+                model = cls(config).eval()
+                model(**inputs)
+                return model
+    return None
+
+
+def _with_few_layers(config):
+    settings = vars(config)
+    layers = settings.get("num_hidden_layers")
+    for name, value in settings.items():
+        if isinstance(value, list | tuple) and len(value) == layers:
+            settings[name] = [2] * 5 if "heads" in name else list(value[:5])
+        elif name.endswith("token_id"):
+            settings[name] = None
+        elif isinstance(value, int) and value:
+            sizes = {"_heads$": 2, "lora_rank": 16, "vocab": 64, "^num_hidden_layers$": 5, "^num_layers$": 2}
+            sizes |= {"^loop_layer_index_start$|^loop_num_passes$": 2, "^loop_layer_index_end$": 4}
+            settings[name] = next((size for pattern, size in sizes.items() if re.search(pattern, name)), value)
+    return config
 
 
 def _filled(block):

@@ -7,6 +7,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import moiety
 from tests.hf.test_replay import MASK, routers, run, totals
@@ -99,6 +100,15 @@ def test_a_compiled_model_has_the_same_loss():
     torch.testing.assert_close(router_gradients(balance, [[0, 1]], compiled=True), router_gradients(balance, [[0, 1]]))
 
 
+def test_a_checkpointed_step_compiled_as_one_graph_counts_once():
+    torch.compiler.reset()
+    model = moiety.accelerate(tiny_model()).train()
+    for layer in model.model.layers:
+        layer.mlp = checkpoint_wrapper(layer.mlp)
+    run(torch.compile(model, backend="aot_eager", fullgraph=True), TOKENS, MASK).logits.sum().backward()
+    assert totals(model, "training") == {2 * int(MASK.sum())}
+
+
 def test_unread_passes_leave_nothing_behind():
     def tensors():
         gc.collect()
@@ -145,6 +155,19 @@ def test_an_updated_bias_evens_the_loads_and_survives_saving(family, method, tmp
     biases = {name: value for name, value in model.state_dict().items() if name.endswith("correction_bias")}
     assert biases
     torch.testing.assert_close({name: loaded.state_dict()[name] for name in biases}, biases, atol=0, rtol=0)
+
+
+def test_a_router_that_an_adapter_copies_is_followed_or_refused():
+    def with_copied_routers(family, method):
+        model = moiety.accelerate(tiny_model(family), method).train()
+        model.model.layers[1].mlp.gate = copy.deepcopy(model.model.layers[1].mlp.gate)
+        run(model, TOKENS, MASK)
+        return model
+
+    assert totals(with_copied_routers("deepseek_v3", moiety.BiasBalance())) == {2 * 18}
+    assert totals(with_copied_routers("minimax_m2", moiety.SwitchLoss())) == {2 * 18}
+    with pytest.raises(ValueError, match="copied without its block"):
+        with_copied_routers("minimax_m2", moiety.BiasBalance())
 
 
 def test_a_bias_that_was_narrowed_again_is_refused():

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from transformers import DynamicCache
 
 import moiety
-from tests.hf.families import router_of
+from tests.hf.families import router_of, whole_model
+from tests.hf.test_experts import SOURCES
 from tests.hf.tiny import TOKENS, tiny_model
 
 FAMILIES = ["mixtral", "granitemoe", "deepseek_v3", "gpt_oss", "llama4_text"]
@@ -65,6 +66,8 @@ def totals(model, passes=None):
     ids=str,
 )
 def test_generate_records_what_a_full_pass_chooses(family, options):
+    if family == "llama4_text" and "cache_implementation" in options:
+        pytest.importorskip("transformers", "5.27", "its Llama 4 cannot generate with a static cache")
     model = accelerated(family)
     trace, tokens, mask = rollout(model, **options)
     if options.get("use_cache", True):
@@ -95,6 +98,44 @@ def test_replay_over_two_checkpointed_micro_batches(family, reentrant):
         gradients.append([router.weight.grad.clone() for router in routers(model)])
     assert all(gradient.abs().sum() > 0 for gradient in gradients[0])
     torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize("module", SOURCES, ids=lambda name: name.split(".")[2])
+def test_every_family_records_and_replays_a_padded_batch(module):
+    model = whole_model(module, input_ids=TOKENS, attention_mask=MASK)
+    if model is None:
+        pytest.skip("its config does not shrink by the common rules; test_routers.py covers its router")
+    if type(routers(model)[0]) is torch.nn.Linear:
+        pytest.skip("in this release of transformers the block itself chooses the experts")
+    moiety.accelerate(model, moiety.SwitchLoss(1, "sequence"))
+    tokens, mask = TOKENS, MASK
+    if hasattr(model, "generate"):
+        trace, *whole = rollout(model)
+        tokens, mask = (each[:, :-1] for each in whole)
+    else:
+        with moiety.record_routes(model) as trace:
+            model(input_ids=tokens, attention_mask=mask)
+    assert all(torch.equal(layer.lengths, mask.sum(1)) for layer in trace.layers)
+
+    weights = [p for router in routers(model) for p in router.parameters() if p.requires_grad and p.dim() == 2]
+    for weight in weights:
+        weight.data.normal_(std=0.2)
+    with moiety.replay_routes(model, trace), moiety.record_routes(model) as again:
+        output = model.train()(input_ids=tokens, attention_mask=mask, use_cache=False)[0]
+    (output.square().mean() + moiety.balance_loss(model)).backward()
+    assert routes(again) == routes(trace)
+    assert all(weight.grad.abs().sum() > 0 for weight in weights)
+
+
+def test_a_row_that_has_ended_is_neither_counted_nor_recorded():
+    model = accelerated()
+    free = model.generate(TOKENS, attention_mask=MASK, max_new_tokens=6, min_new_tokens=6)
+    assert free[0, 12] not in (free[0, 11], *free[1, 11:])
+    totals(model)
+    with moiety.record_routes(model) as trace:
+        model.generate(TOKENS, attention_mask=MASK, max_new_tokens=6, eos_token_id=int(free[0, 12]))
+    assert trace.layers[0].lengths.tolist() == [11 + 1, 7 + 5]
+    assert totals(model) == {2 * 24}
 
 
 def test_expert_256_is_replayed_with_the_current_gates():

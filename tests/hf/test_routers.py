@@ -66,10 +66,6 @@ def identical(first, second):
     return all(a.dtype == b.dtype and torch.equal(a, b) for a, b in zip(first, second, strict=True))
 
 
-def trace_of(ids, num_experts):
-    return moiety.Trace([LayerRoutes.narrowed(ids, torch.tensor([T]), num_experts)])
-
-
 @pytest.fixture(scope="module", params=[*BLOCKS, LLAMA4], ids=lambda each: each[1])
 def originals(request):
     made = blocks(*request.param)
@@ -153,10 +149,9 @@ def test_a_recomputation_repeats_the_first_choice(originals):
 def score_function(router):
     """Read from the family's source and settings, where the adapter watches it run."""
     source = inspect.getsource(stock_class(router).forward)
-    setting = next((vars(router)[n] for n in ("expert_selection_fn", "scoring_function") if n in vars(router)), None)
-    if hasattr(router, "score_fn"):
-        return router.score_fn
-    if callable(setting := setting or getattr(router, "scoring_function", None)):
+    names = ("score_fn", "scoring_function", "expert_selection_fn")
+    setting = next((getattr(router, name) for name in names if hasattr(router, name)), None)
+    if callable(setting):
         return setting
     return torch.sigmoid if "sigmoid" in (setting or source) else lambda z: F.softmax(z, 1)
 
@@ -230,6 +225,6 @@ def test_attaching_draws_no_random_numbers_and_calls_no_hooks():
 
 def test_a_trace_of_another_top_k_is_refused():
     block = adapted(blocks(*next(each for each in BLOCKS if "Mixtral" in each[1]))[0])
-    with pytest.raises(ValueError, match="3 experts a token"):
-        with moiety.replay_routes(block, trace_of(torch.arange(3).expand(T, 3), 8)):
-            route(block, *inputs(0))
+    trace = moiety.Trace([LayerRoutes.narrowed(torch.arange(3).expand(T, 3), torch.tensor([T]), 8)])
+    with pytest.raises(ValueError, match="3 experts a token"), moiety.replay_routes(block, trace):
+        route(block, *inputs(0))

@@ -48,19 +48,21 @@ def adapt_routers(model: nn.Module, experts: Sequence[str], methods: Sequence[Me
         else:
             stack, (holder, monitor) = _stack(model, name), _monitor(block, router, findings, methods, group)
             adapter = Adapter(monitor, findings.layout, findings.steering, _visits(stack, router))
-            adapted.append((stack, router, holder, adapter))
+            adapted.append((stack, block, router, holder, adapter))
 
     for module in model.modules():
         vars(module).pop(UNMONITORED, None)
     for block, reason in unreachable:
         setattr(block, UNMONITORED, reason)
     binders: dict[Binder, list[Monitor]] = {}
-    for stack, router, holder, adapter in adapted:
+    for stack, block, router, holder, adapter in adapted:
         if not isinstance(router, AdaptedRouter):
             swap(router, AdaptedRouter)
-        router._adapter, monitor = adapter, adapter.monitor
+        vars(router)["_adapter"], monitor = adapter, adapter.monitor
+        for module in (block, router):
+            vars(module).pop(MONITOR, None)
         setattr(holder, MONITOR, monitor)
-        if monitor.update is not None and monitor.bias is not None:
+        if monitor.bias is not None:
             bias = attrgetter(monitor.bias)(holder)
             bias.data = bias.data.float()
         binders.setdefault(Binder.of(stack), []).append(monitor)
@@ -107,22 +109,22 @@ def _has_own_loss(model: nn.Module) -> bool:
 def _monitor(
     block: nn.Module, router: nn.Module, findings: _Findings, methods: Sequence[Method] | None, group: Any
 ) -> tuple[nn.Module, Monitor]:
-    """The module that holds the selection bias, if any, and the monitor for it to hold."""
-    places = ((owner, path) for owner in (router, block) for path in BIASES if _has_tensor(owner, path))
-    holder, bias = next(places, (router, None))
+    """The monitor, and the module to hold it: the router, unless it is to update a bias that the block holds."""
     _, steering, num_experts, top_k, provides = findings
-    before = vars(holder).get(MONITOR)
-    if methods is None and before is not None:
-        if (before.num_experts, before.top_k) == (num_experts, top_k):
-            return holder, before
+    kept = None
+    if methods is None and isinstance(router, AdaptedRouter):
+        before = router._adapter.monitor
         methods, group = [*before.losses, *filter(None, [before.update])], before.ranks.group
+        kept = before if (before.num_experts, before.top_k) == (num_experts, top_k) else None
     if methods is None or steering is TableSteering:  # nothing can move a table's loads
         methods = []
+    updates = any(isinstance(method, Update) for method in methods)
+    places = ((owner, path) for owner in (router, block) for path in BIASES if updates and _has_tensor(owner, path))
+    holder, bias = next(places, (router, None))
     try:
-        has_null_experts = isinstance(findings.layout, SkippingLayout) or getattr(block, "zero_expert_num", 0)
-        if has_null_experts and any(isinstance(method, Update) for method in methods):
+        if updates and (vars(block).get("zero_expert_num") or isinstance(findings.layout, SkippingLayout)):
             raise ValueError("its bias also sets how often a token skips the experts, which an update would change")
-        return holder, Monitor(num_experts, top_k, methods, provides=provides, bias=bias, process_group=group)
+        return holder, kept or Monitor(num_experts, top_k, methods, provides=provides, bias=bias, process_group=group)
     except ValueError as error:
         raise ValueError(f"{type(router).__name__}: {error}") from None
 

@@ -3,6 +3,7 @@
 import inspect
 import sys
 import threading
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
@@ -23,6 +24,7 @@ class Pass:
     mask: Tensor | None = None  # [T], False for padding
     document_ids: Tensor | None = None  # [T]
     start: int | None = None  # how many positions the cache held, when recording or replaying
+    monitors: list[Monitor] | None = None  # those that `accelerate` attached
     visits: dict[Monitor, int] = field(default_factory=dict)  # each layer's calls so far
 
 
@@ -60,12 +62,14 @@ class Binder:
                 "output_router_logits makes transformers add its own balance loss, which would count on top of "
                 "Moiety's. Turn it off, or load the model with router_aux_loss_coef=0"
             )
-        running.passes[:] = [current := Pass()]
+        running.passes[:] = [current := Pass(monitors=self.monitors)]
         tokens = next((given[name] for name in _INPUTS if name in given), None)
         if not isinstance(tokens, Tensor) or tokens.dim() != (3 if tokens.is_floating_point() else 2):
             return
         current.shape = shape = tokens.shape[0], tokens.shape[1]
         current.mask = _real_tokens(given.get("attention_mask"), shape)
+        if shape[1] == 1 < shape[0] and not torch.compiler.is_compiling():
+            current.mask = _without_finished(current.mask, shape[0])
         if learns:
             current.document_ids = _documents(given.get("position_ids"), shape)
         if any(monitor.is_taped for monitor in self.monitors):
@@ -114,20 +118,34 @@ def _documents(positions: Any, shape: tuple[int, int]) -> Tensor | None:
     return (positions.diff(prepend=positions[:, :1]) != 1).cumsum(1).expand(shape).flatten()
 
 
+def _variables_of(function: str) -> Mapping[str, Any]:
+    """Of a running function of transformers. `generate` tells the model neither its mode nor which rows have ended."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_code.co_name == function and frame.f_globals.get("__name__", "").startswith("transformers."):
+            return frame.f_locals
+        frame = frame.f_back
+    return {}
+
+
+def _without_finished(mask: Tensor | None, rows: int) -> Tensor | None:
+    """`generate` feeds padding to the rows that have ended, and marks it as real."""
+    unfinished = _variables_of("_sample").get("unfinished_sequences")
+    if unfinished is None or unfinished.shape != (rows,):
+        return mask
+    return unfinished.bool() if mask is None else mask & unfinished.to(mask)
+
+
 @torch._disable_dynamo
 def _start(given: dict[str, Any]) -> int:
     """The cache's length. Refuses a pass that does not simply continue the sequences of the one before."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        # Nothing that `generate` hands the model tells that it has reordered the rows.
-        if frame.f_code.co_name == "generate" and frame.f_globals["__name__"].startswith("transformers."):
-            mode = "custom_generate" if frame.f_locals.get("custom_generate") else frame.f_locals.get("generation_mode")
-            if mode not in (None, "greedy_search", "sample"):
-                raise ValueError(
-                    f"routes cannot be recorded or replayed in {getattr(mode, 'value', mode)}, which reorders or "
-                    "discards tokens; use greedy search or sampling"
-                )
-        frame = frame.f_back
+    generation = _variables_of("generate")
+    mode = "custom_generate" if generation.get("custom_generate") else generation.get("generation_mode")
+    if mode not in (None, "greedy_search", "sample"):
+        raise ValueError(
+            f"routes cannot be recorded or replayed in {getattr(mode, 'value', mode)}, which may reorder or discard "
+            "tokens; use greedy search or sampling"
+        )
     mask = given.get("attention_mask")
     if not all(isinstance(each, Tensor | None) for each in (mask.values() if isinstance(mask, dict) else [mask])):
         raise ValueError("routes cannot be recorded or replayed with a block mask, which hides the padding")

@@ -13,6 +13,7 @@ from moiety.hf.steering import Steering
 from moiety.hf.swap import Swapped
 from moiety.routing.arguments import without_padding
 from moiety.routing.router import Routing, settle, spread, without_autocast
+from moiety.routing.tapes import MONITOR
 
 
 @dataclass(frozen=True)
@@ -112,6 +113,11 @@ class AdaptedRouter(Swapped):
             (current,) = running.passes
         else:  # a recomputation, or a layer that is called by itself
             current = Pass((x.shape[0], x.shape[1]) if x.dim() == 3 else (1, tokens))
+        if MONITOR not in vars(self) and current.monitors is not None and monitor not in current.monitors:
+            raise ValueError(
+                f"this {type(self).__name__} was copied without its block, which holds the bias to update; "
+                "name the block in PEFT's modules_to_save"
+            )
         shape = current.shape
         if shape is None or shape[0] * shape[1] != tokens:
             if monitor.is_taped or (self.training and current.mask is not None and (monitor.losses or monitor.update)):
