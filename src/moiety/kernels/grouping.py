@@ -30,7 +30,7 @@ class Grouping(NamedTuple):
 
     def combine(self, rows: Tensor, gates: Tensor | None = None) -> Tensor:
         """[R, d] -> [T, d]: the sum of each token's rows, times their gates if given."""
-        terms = widen(rows) if gates is None else widen(rows) * self.per_row(gates)[:, None]
+        terms = rows if gates is None else rows * widen(self.per_row(gates))[:, None]
         return _Sum.apply(terms, self.slots, self.rows).to(rows.dtype)
 
 
@@ -46,9 +46,9 @@ def _gather(x: Tensor, slots: Tensor, rows: Tensor) -> Tensor:
 def _sum(terms: Tensor, rows: Tensor) -> Tensor:
     if rows.numel() == 0 or terms.shape[1] == 0:
         return terms.new_zeros(rows.shape[0], terms.shape[1])
-    table = F.pad(widen(terms), (0, 0, 0, 2))
-    table[-1] = torch.nan
-    return F.embedding_bag(rows, table, mode="sum").to(terms.dtype)
+    empty = terms.new_zeros(1, terms.shape[1])
+    table = torch.cat([terms, empty, torch.full_like(empty, torch.nan)])
+    return F.embedding_bag(rows, table, mode="sum")  # which adds 16-bit rows in float32
 
 
 # Each of these is the other's gradient. Autograd's own would add with atomics, and in the rows' narrow type.

@@ -42,20 +42,24 @@ class Reference:
 
     def group(self, expert_ids: Tensor, num_experts: int, max_rows: int) -> Grouping:
         ids = expert_ids.flatten().long()
-        faulty = (ids < 0) | (ids > num_experts)
-        sorted_ids, slots = ids.masked_fill(faulty, num_experts).sort(stable=True)
-        offsets = torch.searchsorted(sorted_ids, torch.arange(num_experts + 1, device=ids.device))
-        if ids.is_cpu and faulty.any():
+        # Every faulty id becomes E + 1, and so sorts after the empty slots.
+        experts, slots = ids.clamp(-1, num_experts + 1).remainder_(num_experts + 2).sort(stable=True)
+        counting = torch.arange(max(len(ids), num_experts + 1), device=ids.device)
+        offsets, places = torch.searchsorted(experts, counting[: num_experts + 1]), counting[: len(ids)]
+        if ids.is_cpu and len(ids) and experts[-1] > num_experts:
             raise ValueError(
-                f"expert_ids holds {int(ids[faulty][0])}, but ids run from 0 to {num_experts - 1}, "
-                f"and {num_experts} marks an empty slot"
+                f"expert_ids holds {int(ids[slots[experts > num_experts][0]])}, but ids run from 0 to "
+                f"{num_experts - 1}, and {num_experts} marks an empty slot"
             )
         if ids.is_cpu and offsets[-1] > max_rows:
             raise ValueError(f"max_assignments is {max_rows}, but expert_ids has {int(offsets[-1])} live slots")
-        rows = torch.empty_like(slots).scatter_(0, slots, torch.arange(len(ids), device=ids.device))
-        rows = rows.masked_fill(faulty | (rows >= max_rows), max_rows + 1).masked_fill(ids == num_experts, max_rows)
-        slots = slots[:max_rows].masked_fill(sorted_ids[:max_rows] == num_experts, len(ids))
-        return Grouping(offsets.clamp(max=max_rows), slots, rows.view(expert_ids.shape))
+        if max_rows < len(ids):
+            offsets.clamp_(max=max_rows)
+            places[max_rows:].fill_(max_rows + 1)
+        spare = experts >= num_experts
+        places = torch.where(spare, experts + (max_rows - num_experts), places)
+        rows = torch.empty_like(slots).scatter_(0, slots, places)
+        return Grouping(offsets, slots[:max_rows].masked_fill(spare[:max_rows], len(ids)), rows.view(expert_ids.shape))
 
     def product(self, rows: Tensor, weight: Parts, bias: Tensor | None, offsets: Tensor | None) -> Tensor:
         """[R, in] -> [R, out]: each row times its expert's matrix. Without offsets, one expert owns every row."""
