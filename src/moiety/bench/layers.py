@@ -14,7 +14,7 @@ from moiety.bench.answers import Answers
 from moiety.bench.cases import Case, Layer, make_layers, make_routes, make_tokens
 from moiety.bench.machine import limit_seconds, peer_dtype
 from moiety.bench.report import OURS, Row
-from moiety.bench.timing import Run, graph_seconds, peak_bytes, race
+from moiety.bench.timing import Run, graph_seconds, peak_bytes, queued_race, race
 from moiety.hf.peers import IMPLEMENTATIONS, sparse_block
 from moiety.kernels import expert_ffn
 
@@ -69,6 +69,9 @@ def _measure_shape(cases: list[Case], seconds: float, backend: str | None, extra
             else:
                 runs[name] = run
         row = _time(case, runs, statistics.mean(len(ids.unique()) for ids, _ in routes), seconds, backend)
+        if case.training and _is_gpu(case):
+            backward = {name: _time_backward(*contenders[name][0], x, *routes[0], seconds / 4) for name in runs}
+            row = row._replace(backward_seconds=backward)
         yield row._replace(notes=notes)
 
 
@@ -106,19 +109,37 @@ def _fault(run: Callable[[int], Sequence[Tensor]], answers: Answers, name: str) 
         return "fails"
 
 
+def _is_gpu(case: Case) -> bool:
+    return case.device.type == "cuda"
+
+
 def _time(case: Case, runs: Mapping[str, Run], experts_used: float, seconds: float, backend: str) -> Row:
-    times = race(runs, case.device, seconds)
     weight_bytes = experts_used * case.shape.expert_weights * case.dtype.itemsize * (3 if case.training else 1)
-    if case.device.type == "cpu":
+    if not _is_gpu(case):
+        times = race(runs, case.device, seconds)
         return Row(case.label, times, limit_seconds(case.flops, weight_bytes, case.dtype, case.device), case.flops)
 
-    # On a GPU the limit is what the vendor's library does with a dense layer of the same FLOPs.
-    dense = race({"dense": _dense_products(case)}, case.device, seconds / 4)["dense"]
-    limit = max(dense, limit_seconds(0, weight_bytes, case.dtype, case.device))
+    times = queued_race(runs, case.device, seconds)
     peaks = {name: peak_bytes(run, case.device) for name, run in runs.items()}
-    graphed = backend == "triton" and case.tokens <= _GRAPHED_TOKENS and not case.training
-    in_graph = graph_seconds(runs[OURS], case.device, seconds / 4) if graphed else None
+    # On a GPU the limit is what the vendor's library does with a dense layer of the same FLOPs.
+    dense, in_graph = _dense_products(case), None
+    if case.tokens <= _GRAPHED_TOKENS and not case.training:
+        dense_seconds = graph_seconds(dense, case.device, seconds / 4)  # or its launch would pass for the limit
+        in_graph = graph_seconds(runs[OURS], case.device, seconds / 4) if backend == "triton" else None
+    else:
+        dense_seconds = queued_race({"dense": dense}, case.device, seconds / 4)["dense"]
+    limit = max(dense_seconds, limit_seconds(0, weight_bytes, case.dtype, case.device))
     return Row(case.label, times, limit, case.flops, peaks, graph_seconds=in_graph)
+
+
+def _time_backward(forward: Forward, layer: Layer, dy: Tensor, ids: Tensor, gates: Tensor, seconds: float) -> float:
+    x, gates = dy.detach().requires_grad_(), gates.detach().requires_grad_()
+    y = forward(x, ids, gates)
+
+    def run(_: int) -> object:
+        return torch.autograd.grad(y, (x, gates, *layer), dy, retain_graph=True)
+
+    return queued_race({"backward": run}, dy.device, seconds)["backward"]
 
 
 def _dense_products(case: Case) -> Run:

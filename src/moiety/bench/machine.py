@@ -41,7 +41,10 @@ def limit_seconds(flops: float, weight_bytes: float, dtype: torch.dtype, device:
 
     square = torch.randn((8192 if device.type == "cuda" else 1024,) * 2, dtype=dtype, device=device)
     multiply = _best_rate(lambda: 2 * len(square @ square) ** 3, device)
-    return max(flops / multiply, weight_bytes / _best_rate(lambda: memory.nbytes * memory.sum().numel(), device))
+    # A card reads this memory so quickly that the wait for one sum would be a tenth of the time.
+    passes = range(32 if device.type == "cuda" else 1)
+    read = _best_rate(lambda: sum(memory.nbytes * memory.sum().numel() for _ in passes), device)
+    return max(flops / multiply, weight_bytes / read)
 
 
 def _best_rate(work: Callable[[], int], device: torch.device) -> float:

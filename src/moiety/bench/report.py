@@ -23,6 +23,7 @@ class Row(NamedTuple):
     tokens: int | None = None  # if given, times show as tokens a second
     graph_seconds: float | None = None  # Moiety's, inside a CUDA graph
     experts_seconds: float | None = None  # of `expert_ffn` alone, on a whole layer's routes
+    backward_seconds: Mapping[str, float] = MappingProxyType({})  # of the backward pass alone, by contender
 
     @property
     def speedup(self) -> float | None:
@@ -50,6 +51,9 @@ def table(rows: Sequence[Row]) -> Table:
     def each(values: Mapping[str, Any], show: Callable[[Any], str]) -> str:
         return " / ".join(show(values[name]) if name in values else "–" for name in names) if values else ""
 
+    def rates(flops: float, times: Mapping[str, float]) -> str:
+        return each(times, lambda seconds: _figure(flops / seconds / 1e12))
+
     cells = [
         {
             **{name: str(value) for name, value in row.label.items()},
@@ -63,7 +67,8 @@ def table(rows: Sequence[Row]) -> Table:
             "limit": time(row, row.limit_seconds),
             "speed-up": f"{row.speedup:.2f}×" if row.speedup else "",
             "of limit": f"{row.share_of_limit:.0%}",
-            "TFLOP/s": _figure(row.flops / row.seconds[OURS] / 1e12) if row.peak_bytes and not row.tokens else "",
+            "TFLOP/s": rates(row.flops, row.seconds) if row.peak_bytes and not row.tokens else "",
+            "backward TFLOP/s": rates(row.flops * 2 / 3, row.backward_seconds),
             "peak MB": each(row.peak_bytes, lambda size: f"{size / 1e6:.0f}"),
             "perplexity": each(row.perplexity, lambda value: f"{value:.3f}"),
         }

@@ -13,14 +13,15 @@ Run = Callable[[int], object]  # given a number that is new on each call, by whi
 
 FEWEST_ROUNDS = 3
 GRAPH_CALLS = 16
+QUEUED_CALLS = 4
 
 
 def seconds_of(run: Callable[[], object], device: torch.device) -> float:
     synchronize = torch.get_device_module(device).synchronize
-    synchronize()
+    synchronize(device)
     start = time.perf_counter()
     run()
-    synchronize()
+    synchronize(device)
     return time.perf_counter() - start
 
 
@@ -37,10 +38,21 @@ def race(runs: Mapping[str, Run], device: torch.device, seconds: float) -> dict[
     return {name: statistics.median(values) for name, values in times.items()}
 
 
+def queued_race(runs: Mapping[str, Run], device: torch.device, seconds: float) -> dict[str, float]:
+    """`race` for a GPU. As in a model, the host prepares one call while the card works on the one before."""
+
+    def several(run: Run, turn: int) -> None:
+        for call in range(QUEUED_CALLS):
+            run(turn * QUEUED_CALLS + call)
+
+    times = race({name: partial(several, run) for name, run in runs.items()}, device, seconds)
+    return {name: taken / QUEUED_CALLS for name, taken in times.items()}
+
+
 def graph_seconds(run: Run, device: torch.device, seconds: float) -> float:
     """The time of a call inside a CUDA graph, where launches cost nothing."""
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.device(device), torch.cuda.graph(graph):
+    with torch.cuda.device(device), torch.cuda.graph(graph, stream=torch.cuda.Stream()):
         for call in range(GRAPH_CALLS):
             run(call)
     return race({"graph": lambda _: graph.replay()}, device, seconds)["graph"] / GRAPH_CALLS
