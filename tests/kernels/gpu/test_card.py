@@ -28,14 +28,15 @@ def layer(T, shape=(256, 128, 16, 2), seed=0, **options):
 
 @pytest.mark.parametrize("T", [1, 16, 64, 4099])
 @pytest.mark.parametrize("options", [{}, {"transposed": True, "bias": True, "activation": "geglu_tanh"}])
-def test_real_sizes_equal_the_reference_and_repeat_bit_for_bit(T, options):
+@pytest.mark.parametrize("backend", ["triton", "grouped_mm"])
+def test_real_sizes_equal_the_reference_and_repeat_bit_for_bit(backend, T, options):
     """The interpreter has no threads, so only here can a race show."""
     arguments = layer(T, QWEN, empty=True, **options)
-    first, expected = (results(moiety.expert_ffn, arguments, backend=name) for name in ("triton", "reference"))
+    first, expected = (results(moiety.expert_ffn, arguments, backend=name) for name in (backend, "reference"))
     with torch.no_grad():
-        assert_near(moiety.expert_ffn(**arguments, backend="triton"), expected["y"], torch.bfloat16)
+        assert_near(moiety.expert_ffn(**arguments, backend=backend), expected["y"], torch.bfloat16)
     for _ in range(5):
-        for name, value in results(moiety.expert_ffn, arguments, backend="triton").items():
+        for name, value in results(moiety.expert_ffn, arguments, backend=backend).items():
             assert_near(value, expected[name], torch.bfloat16, name)
             assert torch.equal(value, first[name]), name
 
@@ -106,6 +107,34 @@ def test_a_bad_id_gives_nan(backend):
     arguments["expert_ids"][7, 1] = 10**6
     y = moiety.expert_ffn(**arguments, backend=backend)
     assert y.isnan().any(1).nonzero().flatten().tolist() == [7]
+
+
+@pytest.mark.parametrize("backend", ["triton", "grouped_mm"])
+def test_an_idle_expert_gets_zero_from_the_tensor_cores(backend):
+    arguments = layer(300, bias=True)
+    results(moiety.expert_ffn, arguments, backend=backend)  # leaves gradients where the next ones will land
+    arguments["expert_ids"].clamp_(3, 12)
+    gradients = results(moiety.expert_ffn, arguments, backend=backend)
+    for name in ("w_up", "w_down", "b_up", "b_down"):
+        assert gradients[name].flatten(1).any(1).tolist() == [3 <= expert <= 12 for expert in range(16)], name
+
+
+def test_torch_compile_with_its_own_graphs(backend):
+    compiled = torch.compile(moiety.expert_ffn, fullgraph=True, mode="reduce-overhead")
+    for seed in range(3):  # to warm up, to record and to replay
+        arguments = layer(300, seed=seed)
+        expected = results(moiety.expert_ffn, arguments, backend=backend)
+        torch.compiler.cudagraph_mark_step_begin()
+        torch.testing.assert_close(results(compiled, arguments, backend=backend), expected, rtol=0, atol=0)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("T", [1, 2000])
+def test_a_card_that_is_not_the_current_one(backend, T):
+    first, second = (results(moiety.expert_ffn, layer(T, device=f"cuda:{i}"), backend=backend) for i in range(2))
+    for name, value in second.items():
+        assert_near(value.to(DEVICE), first[name], torch.bfloat16, name)
+    assert torch.cuda.current_device() == 0
 
 
 def test_a_thread_that_has_not_used_cuda_yet():

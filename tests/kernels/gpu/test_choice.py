@@ -32,14 +32,17 @@ def insert_card(monkeypatch):
 
 def test_auto_takes_triton_only_on_a_verified_architecture(insert_card, monkeypatch):
     monkeypatch.setattr(choice, "VERIFIED", frozenset({(9, 0)}))
+    monkeypatch.setattr(choice, "_CAN_BUILD", True)
     insert_card(8, 0)
     assert type(choice.automatic(on_cuda())) is GroupedMM
     insert_card(9, 0)
     assert type(choice.automatic(on_cuda())) is Triton
     assert type(choice.automatic(on_cuda(torch.float64))) is GroupedMM
     assert type(choice.automatic(torch.empty(0, device="meta"))) is Reference
-    monkeypatch.setattr(choice, "_HAS_TRITON", False)
-    assert type(choice.automatic(on_cuda())) is GroupedMM
+    for need in ("_HAS_TRITON", "_CAN_BUILD"):
+        with monkeypatch.context() as patch:
+            patch.setattr(choice, need, False)
+            assert type(choice.automatic(on_cuda())) is GroupedMM
 
 
 @pytest.mark.parametrize(

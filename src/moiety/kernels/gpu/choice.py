@@ -1,7 +1,11 @@
 """Which back end serves a tensor that is not on the CPU. Triton is imported only once it is chosen."""
 
+import os
+import sysconfig
 from functools import cache
 from importlib.util import find_spec
+from pathlib import Path
+from shutil import which
 
 import torch
 from torch import Tensor
@@ -13,6 +17,10 @@ from moiety.kernels.reference import Reference
 VERIFIED: frozenset[tuple[int, int]] = frozenset()
 
 _HAS_TRITON = find_spec("triton") is not None
+# Triton builds its launcher when first used, and many machines that have Triton cannot.
+_CAN_BUILD = Path(sysconfig.get_path("include", "posix_prefix"), "Python.h").exists() and any(
+    map(which, (os.environ.get("CC", "gcc"), "clang"))
+)
 _PLAIN, _GROUPED_MM = Reference(), GroupedMM()
 
 
@@ -24,6 +32,7 @@ def is_tuned(device: torch.device, dtype: torch.dtype) -> bool:
         and dtype != torch.float64
         and torch.cuda.get_device_capability(device) in VERIFIED
         and _HAS_TRITON
+        and _CAN_BUILD
     )
 
 
