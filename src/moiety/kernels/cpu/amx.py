@@ -6,17 +6,26 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moiety.kernels.reference import Call, Reference
+from moiety.kernels.cpu.memory import allocate
+from moiety.kernels.gpu.grouped_mm import GroupedMM
+from moiety.kernels.reference import Call
 from moiety.kernels.weights import Parts, matrix, shape_of
 
 FEWEST_ROWS = 64  # for each expert, on average
 
 
-class Amx(Reference):
-    """One expert at a time, so that everything around the products stays in the cache."""
+class Amx(GroupedMM):
+    """The forward pass takes one expert at a time, so that everything around the products stays in the cache."""
 
     def product(self, rows: Tensor, weight: Parts, bias: Tensor | None, offsets: Tensor | None) -> Tensor:
         return _linear(rows, weight, bias, 0) if offsets is None else super().product(rows, weight, bias, offsets)
+
+    def outer(self, left: Tensor, right: Tensor, offsets: Tensor | None, dtype: torch.dtype) -> Tensor:
+        bounds = [0, len(left)] if offsets is None else offsets.tolist()
+        out = allocate((len(bounds) - 1, left.shape[1], right.shape[1]), left.dtype)
+        for expert, (start, stop) in enumerate(pairwise(bounds)):
+            torch.mm(left[start:stop].T, right[start:stop], out=out[expert])
+        return out.to(dtype)
 
     def ffn_forward(self, call: Call, keep_pre: bool) -> tuple[Tensor, Tensor | None]:
         x, (experts, pre_width, _) = call.x, shape_of(call.w_up)
