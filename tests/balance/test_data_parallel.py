@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
@@ -46,12 +48,28 @@ def uneven(rank, group):
     return layer.router.selection_bias.tolist(), loads(layer), loads(layer, pooled=True), loss
 
 
+def fully_sharded():
+    """From the meta device, with one seed on both ranks, and with a residual that is added in place."""
+    with torch.device("meta"):
+        layer = any_layer("softmax")
+    fully_shard(layer, mesh=init_device_mesh("cpu", (2,)), reshard_after_forward=True)
+    layer.to_empty(device="cpu").reset_parameters()
+    twin, x = any_layer("softmax"), torch.randn(2, 5, 6)
+    twin.load_state_dict({name: p.full_tensor() for name, p in layer.named_parameters()}, strict=False)
+    for each in (layer, twin):
+        y = each(x)
+        y += x
+        y.square().sum().backward()
+    return twin.experts.w_up.detach(), {name: g.full_tensor() for name, g in gradients(layer).items()}, gradients(twin)
+
+
 def run_rank(rank, folder):
     store = dist.FileStore(f"{folder}/store", 2)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timedelta(minutes=5))
     results = {case: train(case, rank, 2, pieces=2) for case in CASES}
     results["uneven"] = uneven(rank, None)
     results["alone"] = uneven(rank, [dist.new_group([each]) for each in range(2)][rank])
+    results["sharded"] = fully_sharded()
     torch.save(results, f"{folder}/{rank}")
     dist.destroy_process_group()
 
@@ -81,6 +99,12 @@ def test_both_ranks_update_from_the_pooled_counts(ranks):
 
 def test_a_process_group_limits_the_pool(ranks):
     assert [results["alone"][:3] for results in ranks] == [([-1, 1], [3, 1], [3, 1]), ([1, -1], [0, 4], [0, 4])]
+
+
+def test_fsdp_draws_different_experts_and_gives_one_process_s_gradients(ranks):
+    weights, sharded, whole = ranks[0]["sharded"]
+    assert len(weights.unique(dim=0)) == len(weights)
+    assert_close(sharded, whole)
 
 
 if __name__ == "__main__":

@@ -163,3 +163,24 @@ def test_a_reference_pass_does_not_disturb_the_loss():
         layer(logits_of(LEFT, RIGHT))
     layer.eval()(logits_of(LEFT, RIGHT))
     assert balance_loss(layer).item() == pytest.approx(1.8)
+
+
+def test_logging_one_layers_loss_leaves_it_in_the_models():
+    model, x = Stack(*(any_layer("softmax", balance=SwitchLoss(1), seed=i) for i in (0, 1))), torch.randn(5, 6)
+    expected = loss_of(copy.deepcopy(model), x)
+    model(x)
+    assert 0 < balance_loss(model.layers[0]) < expected == balance_loss(model).item()
+
+
+def test_the_z_loss_holds_both_gates_of_a_hierarchy():
+    layer, x = any_layer("hierarchical", balance=moiety.ZLoss(1)), torch.randn(5, 6)
+    outer, inner = x @ layer.router.group_weight.T, (x @ layer.router.weight.T).view(5, 2, 2)
+    expected = outer.logsumexp(1).square().mean() + inner.logsumexp(2).square().mean()
+    assert loss_of(layer, x) == pytest.approx(expected.item())
+
+
+def test_a_reentrant_checkpoint_may_run_without_gradients():
+    model, x = Stack(any_layer("softmax", balance=SwitchLoss(1)), reentrant=True), torch.randn(5, 6, requires_grad=True)
+    with torch.no_grad():
+        model(x)
+    assert balance_loss(model) == 0

@@ -37,11 +37,11 @@ def test_layers_are_named_and_a_reset_clears_only_what_it_read():
     assert (stats["layers.0"].loads.tolist(), loads(model.layers[0])) == ([3, 0, 0, 0], [5, 0, 0, 0])
 
 
-@pytest.mark.parametrize("name", ["grouped", "switch", "noisy", "hierarchical", "causal_expert_choice"])
+@pytest.mark.parametrize("name", ["grouped", "sigmoid", "switch", "noisy", "hierarchical", "causal_expert_choice"])
 def test_nothing_reads_a_value_from_the_device(name):
     """The meta device takes a GPU's path, and has no values to read."""
     balance = [moiety.SwitchLoss(scope="global"), moiety.SwitchLoss(scope="sequence"), moiety.ZLoss()]
-    balance += {"noisy": [moiety.LoadLoss(), moiety.BiasBalance()], "grouped": [moiety.QuantileBalance()]}.get(name, [])
+    balance += {"noisy": [moiety.LoadLoss(), moiety.BiasBalance()], "sigmoid": [moiety.QuantileBalance()]}.get(name, [])
     capacity = moiety.Capacity(1, "drop" if "choice" in name else "reroute", "score")
     layer = any_layer(name, balance=balance, capacity=capacity, causal=False).to("meta")
     x, ones = torch.empty(2, 5, 6, device="meta"), torch.ones(2, 5, dtype=torch.int64, device="meta")

@@ -108,3 +108,13 @@ def test_any_module_can_drive_a_monitor():
     assert model.block.gate.correction.tolist() == [[-1, 1]]
     with pytest.raises(TypeError, match="must be float32"):
         moiety.update_balance(model.bfloat16())
+
+
+def test_layers_that_share_a_router_move_its_bias_once():
+    router = transparent(2, 1)
+    layers = nn.ModuleList(moiety.MoE(router, 3, balance=moiety.BiasBalance(1)) for _ in range(2))
+    layers[0](tokens_for(5, 1)), layers[1](tokens_for(1, 2))
+    moiety.update_balance(layers)
+    assert router.selection_bias.tolist() == [-1, 1]
+    with pytest.raises(ValueError, match="same method"):
+        moiety.update_balance(layers.append(moiety.MoE(router, 3, balance=moiety.QuantileBalance())))

@@ -77,3 +77,20 @@ def test_a_compiled_layer_records_and_replays():
         y = compiled(other)
     forced = layer.router(other, expert_ids=layer.router(x).expert_ids)
     assert_close(y, layer.experts(other, forced.expert_ids, forced.gates))
+
+
+@pytest.mark.parametrize("whole_model", [False, True])
+def test_a_compiled_checkpoint_recomputes_a_replay_after_its_block_has_ended(whole_model):
+    results = []
+    for compiles in (False, True):
+        model, (x, other) = Stack(any_layer("softmax", E=8)), torch.randn(2, 5, 6)
+        with torch.no_grad(), moiety.record_routes(model) as trace:
+            model(x)
+        inner = model if whole_model else model.layers[0]
+        run = torch.compile(inner, backend="aot_eager") if compiles else inner
+        for _ in range(10):  # more than torch would recompile
+            with moiety.replay_routes(model, trace), torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):
+                y = checkpoint(run, other, use_reentrant=False)
+            y.square().sum().backward()
+        results.append(gradients(model))
+    assert_close(*results)

@@ -170,6 +170,13 @@ def test_experts_start_independent_and_at_the_scale_of_a_linear_layer():
         assert (torch.corrcoef(weight.flatten(1)) - torch.eye(16)).abs().max() < 0.04
 
 
+def test_a_router_that_cannot_initialise_itself_says_so():
+    router = moiety.Router(6, 4, 2)
+    router.centres = nn.Parameter(torch.empty(4, 6))
+    with pytest.raises(NotImplementedError, match="reset_parameters"):
+        moiety.MoE(router, 5).reset_parameters()
+
+
 def test_the_dispatcher_can_be_swapped():
     class Reversed(Dispatcher):
         def __call__(self, experts, x, expert_ids, gates, **options):
@@ -197,6 +204,9 @@ def test_the_dispatcher_can_be_swapped():
         ("hash", {"balance": [moiety.BiasBalance()]}, "selection bias"),
         ("hash", {"capacity": moiety.Capacity(overflow="reroute")}, "next best"),
         ("hierarchical", {"balance": [moiety.QuantileBalance()]}, "one list of scores"),
+        ("grouped", {"balance": [moiety.QuantileBalance()]}, "no groups"),
+        ("causal_expert_choice", {"E": 1, "k": 1}, "two experts"),
+        ("softmax", {"causal": "false"}, "True or False"),
     ],
 )
 def test_impossible_layers_are_refused_when_built(name, options, reason):

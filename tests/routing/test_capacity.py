@@ -82,3 +82,23 @@ def test_no_expert_is_overfilled_and_no_room_is_wasted(overflow, priority, facto
         assert len(set(live)) == len(live)
         if overflow == "reroute" and len(live) < k:
             assert all(taken[expert] == limit for expert in range(5) if expert not in live)
+
+
+@pytest.mark.parametrize(("renormalize", "gate"), [(True, 2.0), (False, 2 * 0.97)])
+def test_a_rerouted_gate_stays_bounded_when_the_bias_chose_weak_experts(renormalize, gate):
+    layer = transparent_layer(4, 2, capacity=Capacity(1, "reroute"), renormalize=renormalize, scale=2)
+    layer.router.selection_bias[:2] = 5
+    seen = watch(layer)
+    layer(logits_of(0.01, 0.01, 0.97, 0.01).expand(2, 4))
+    assert (seen[0][0][1, 0], seen[0][1][1, 0]) == (2, pytest.approx(gate))
+
+
+def test_a_rerouted_hierarchical_gate_keeps_its_groups_divisor():
+    router = moiety.HierarchicalRouter(8, 8, 4, groups=2, top_groups=2)
+    with torch.no_grad():
+        router.group_weight.zero_(), router.weight.copy_(torch.eye(8))
+    layer = moiety.MoE(router, 3, capacity=Capacity(1, "reroute"))
+    seen = watch(layer)
+    layer(logits_of(0.4, 0.3, 0.2, 0.1, 0.6, 0.3, 0.06, 0.04).expand(2, 8))
+    assert seen[0][0][1].tolist() == [2, 3, 6, 7]
+    assert_close(seen[0][1][1], 0.5 * torch.tensor([0.2 / 0.7, 0.1 / 0.7, 0.06 / 0.9, 0.04 / 0.9]))

@@ -107,6 +107,9 @@ def test_a_trace_that_does_not_fit_is_refused_and_the_model_is_released():
         lambda tensors: tensors.pop("0.lengths"),
         lambda tensors: tensors["0.lengths"].add_(1),
         lambda tensors: tensors["0.expert_ids"].fill_(5),
+        lambda tensors: tensors["0.expert_ids"].fill_(1),
+        lambda tensors: tensors["visits"].fill_(3),
+        lambda tensors: tensors.update(num_experts=torch.zeros(0)),
     ],
 )
 def test_a_damaged_trace_is_refused(damage, tmp_path):
@@ -116,3 +119,32 @@ def test_a_damaged_trace_is_refused(damage, tmp_path):
     save_tensors(tmp_path / "bad", tensors, "moiety.routes", 1)
     with pytest.raises(ValueError, match="damaged"):
         moiety.Trace.load(tmp_path / "bad")
+
+
+def test_a_looped_layer_replays_each_visit_of_a_cached_rollout(tmp_path):
+    layer, x = any_layer("softmax", E=16), torch.randn(2, 5, 6)
+    model, seen = Stack(layer, layer), watch(layer)
+    with torch.no_grad(), moiety.record_routes(model) as trace:
+        model(x[:, :3]), model(x[:, 3:4])
+    trace.save(tmp_path / "routes")
+    with moiety.replay_routes(model, moiety.Trace.load(tmp_path / "routes")):
+        model(torch.randn(2, 5, 6))
+    ids = [each.view(2, -1, 2) for each, _ in seen]
+    for visit in (0, 1):
+        assert torch.equal(ids[4 + visit][:, :4], torch.cat([ids[visit], ids[2 + visit]], 1))
+    longer = Stack(layer, layer, layer)
+    with pytest.raises(ValueError, match="more often"), moiety.replay_routes(longer, trace):
+        longer(x)
+
+
+def test_decoding_without_a_cache_records_each_token_once():
+    layer, x = any_layer("softmax", E=16), torch.randn(2, 5, 6)
+    with torch.no_grad(), moiety.record_routes(layer) as trace:
+        for length in range(1, 6):
+            layer(x[:, :length])
+    assert_close(trace.layers, recorded(layer, x).layers)
+
+
+def test_a_forced_id_out_of_range_is_refused():
+    with pytest.raises(ValueError, match="at most 4"):
+        any_layer("softmax").router(torch.randn(1, 6), expert_ids=torch.tensor([[0, 5]]))

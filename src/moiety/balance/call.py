@@ -16,7 +16,7 @@ class Call:
     start: int | None  # how many positions a cache holds, if that is known
     training: bool  # the module's mode
     learns: bool  # in training mode, and with a backward pass to come
-    visit: tuple[int, int] = (0, 1)  # which time, of how many, the same tokens pass this layer
+    visit: int | None = None  # how often the same tokens have passed this layer before, if that is known
     repeated: bool = False
     replayed: bool = False
     forced: Tensor | None = None  # [T, slots]: the ids to use in place of the router's, and −1 where it is free

@@ -91,7 +91,8 @@ class ZLoss(Loss):
     needs = "logits"
 
     def value(self, routing: Routing, call: Call, num_experts: int) -> Tensor:
-        return call.real_mean(required(routing.logits).logsumexp(1).square())
+        squares, inner = required(routing.logits).logsumexp(1).square(), routing.inner_logsumexp
+        return call.real_mean(squares if inner is None else squares + inner.square().mean(1))
 
 
 def count(indices: Tensor, bins: int) -> Tensor:

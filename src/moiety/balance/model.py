@@ -1,8 +1,11 @@
 """What a training loop calls. Each function finds the routed layers by walking the model."""
 
+from operator import attrgetter
+
 import torch
 from torch import Tensor, nn
 
+from moiety.balance.monitor import Monitor
 from moiety.balance.statistics import RoutingStats
 from moiety.routing.arguments import check_choice
 from moiety.routing.tapes import monitored
@@ -14,11 +17,12 @@ def balance_loss(model: nn.Module) -> Tensor:
     Add it to the task loss, and scale the two alike. It is zero if no layer has a loss.
     """
     pending = [monitor.pending for _, _, monitor in monitored(model)]
-    if any(layer.has_unread for layer in pending):
+    scope = len(pending)
+    if any(layer.has_unread(scope) for layer in pending):
         for layer in pending:
-            if not layer.has_unread:  # this pass skipped the layer
+            if not layer.has_unread(scope):  # this pass skipped the layer
                 layer.clear()
-    losses = [loss for layer in pending for loss in layer.read()]
+    losses = [loss for layer in pending for loss in layer.read(scope)]
     if not losses:
         return torch.zeros((), dtype=torch.float32, device=next((p.device for p in model.parameters()), None))
     return torch.stack([loss.to(losses[-1].device) for loss in losses]).sum()
@@ -26,8 +30,29 @@ def balance_loss(model: nn.Module) -> Tensor:
 
 def update_balance(model: nn.Module) -> None:
     """End a step: move the selection biases and thresholds. Call it once per optimizer step, on every rank."""
-    for _, module, monitor in monitored(model):
-        monitor.end_step(module)
+    layers = monitored(model)
+    steering: dict[Tensor, list[Monitor]] = {}  # layers that share a router move its bias once, by all their counts
+    for _, module, monitor in layers:
+        if monitor.update is not None:
+            steering.setdefault(attrgetter(monitor.bias)(module), []).append(monitor)
+    for state, (first, *others) in steering.items():
+        if state.dtype != torch.float32:
+            raise TypeError(f"{first.bias} must be float32, or small updates would be lost; got {state.dtype}")
+        if any(other.update != first.update for other in others):
+            raise ValueError("layers that share a router must update its bias by the same method and rate")
+    for state, monitors in steering.items():
+        _move(state, monitors)
+    for _, _, monitor in layers:
+        monitor.end_step()
+
+
+@torch.no_grad()
+def _move(state: Tensor, monitors: list[Monitor]) -> None:
+    learning, idle = torch.stack([monitor.step_counts(state.device) for monitor in monitors]).sum(0)
+    counts, update = torch.where(learning.any(), learning, idle), monitors[0].update
+    assert update is not None
+    updated = update.updated(state.flatten(), counts, monitors[0].top_k).view_as(state)
+    state.copy_(torch.where(counts.any(), updated, state))
 
 
 def routing_stats(

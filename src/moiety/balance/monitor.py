@@ -3,12 +3,11 @@
 import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from operator import attrgetter
 from typing import Any, Self
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from moiety.balance.call import Call
 from moiety.balance.losses import LoadLoss, Loss, SwitchLoss, count
@@ -26,7 +25,7 @@ _LACKS = {
     "logits": "logits, and this router has none",
     "scores": "scores, and this router has none",
     "noise": "the noise of a NoisyTopKRouter, and this router has none",
-    "margins": "a router that takes the top k of one list of scores",
+    "margins": "a router that takes the top k of one list of scores, with no groups; use BiasBalance",
 }
 
 
@@ -77,6 +76,7 @@ class Monitor:
         self.pending = PendingLosses()
         self.recorder: Recorder | None = None
         self.player: Player | None = None
+        self._was_taped = False  # in a checkpoint of this step, whose recomputation may come after the block's end
         self._is_global = any(isinstance(loss, SwitchLoss) and loss.scope == "global" for loss in self.losses)
         # Calls that learn and calls that don't are counted apart: `idle` marks the second of each pair.
         step = num_experts * self.update.bins if self.update else 0
@@ -96,14 +96,14 @@ class Monitor:
         mask: Tensor | None = None,
         document_ids: Tensor | None = None,
         start: int | None = None,
-        visit: tuple[int, int] = (0, 1),
+        visit: Any = None,
     ) -> Call:
         """Open a call on tokens of shape [..., positions], with a bool `mask` [T] and `document_ids` [T].
 
         Use the result's mask from here on: in a recomputation it is the first pass's, whatever was passed.
         """
         rows, learns = math.prod(shape[:-1]), training and torch.is_grad_enabled()
-        call = Call((rows, shape[-1] if shape else 1), mask, document_ids, start, training, learns, visit)
+        call = Call((rows, shape[-1] if shape else 1), mask, document_ids, start, training, learns, visit and visit[0])
         if not torch.compiler.is_compiling():
             return self._resume(call, device)
         return _outside_graph(self._resume, call, device) if self._keeps_tensors(training) else call
@@ -139,20 +139,16 @@ class Monitor:
         if training and self.update is not None:
             selection.tally(self._counts[prefix + "step"], expert_ids)
 
-    def end_step(self, module: nn.Module) -> None:
-        """Apply the update from the step's counts, and forget them."""
-        if self.update is not None and self.bias is not None:
-            state = attrgetter(self.bias)(module)
-            if state.dtype != torch.float32:
-                raise TypeError(f"{self.bias} must be float32, or small updates would be lost; got {state.dtype}")
-            self._move_to(state.device)
-            both = self.ranks.total(torch.stack([self._counts["step"], self._counts["idle_step"]]))
-            counts = torch.where(both[0].any(), both[0], both[1]).view(self.num_experts, -1)
-            with torch.no_grad():
-                updated = self.update.updated(state.flatten(), counts, self.top_k).view_as(state)
-                state.copy_(torch.where(counts.any(), updated, state))
+    def step_counts(self, device: torch.device) -> Tensor:
+        """[2, E, bins]: what the update observed on all ranks, in calls that learn and in the others."""
+        self._move_to(device)
+        both = self.ranks.total(torch.stack([self._counts["step"], self._counts["idle_step"]]))
+        return both.view(2, self.num_experts, -1)
+
+    def end_step(self) -> None:
         self._zero("step", "idle_step", "running")
         self.pending.clear()
+        self._was_taped = False
 
     def stats(self, passes: str | None, pooled: bool, reset: bool) -> RoutingStats:
         names = ("loads", "overflow", "idle_loads", "idle_overflow")
@@ -165,28 +161,27 @@ class Monitor:
 
     def _keeps_tensors(self, training: bool) -> bool:
         has_losses = bool(self.losses) and (training or not torch.compiler.is_compiling())
-        return has_losses or self.is_taped
+        return has_losses or self.is_taped or self._was_taped
 
     def _resume(self, call: Call, device: torch.device) -> Call:
         """Swap a recomputation's call for its first pass's, and apply the replay to any other."""
         checkpoints = surrounding_checkpoints()
         if checkpoints is not None:
             if checkpoints.reentrant and call.training:
-                if self.losses:
+                call.learns = any(ctx.next_functions for ctx in checkpoints.reentrant)
+                if self.losses and call.learns:
                     raise RuntimeError(
                         "a balance loss would get no gradient: reentrant checkpointing runs the layer without a "
                         "graph. Pass use_reentrant=False"
                     )
-                call.learns = any(ctx.next_functions for ctx in checkpoints.reentrant)
             first = checkpoints.recall(self)
             if first is not None:
                 call = replace(first, repeated=True)
             call.repeated = call.repeated or selection.in_backward()
             checkpoints.remember(self, call)
+            self._was_taped |= self.is_taped and bool(checkpoints.first_passes)
         if self.player is not None and not call.repeated:
-            visit, visits = call.visit
-            routes = self.player.last if visit else self.player.next(call.shape, call.mask, call.start, device)
-            call.forced, call.replayed = routes.tensor_split(visits, 1)[visit], True
+            call.forced, call.replayed = self.player.next(call.shape, call.mask, call.start, call.visit, device), True
         return call
 
     @bookkeeping
@@ -201,7 +196,7 @@ class Monitor:
 
     def _keep(self, call: Call, routing: Routing) -> Tensor:
         if self.recorder is not None and not call.repeated:
-            self.recorder.add(routing.expert_ids, call.shape, call.mask, call.start, call.visit[0] > 0)
+            self.recorder.add(routing.expert_ids, call.shape, call.mask, call.start, call.visit)
         if not call.training and not call.repeated:
             self.pending.close()
         if not (self.losses and call.learns):

@@ -12,7 +12,7 @@ from moiety.routing.checkpointing import bookkeeping
 @dataclass(eq=False)
 class _Entry:
     loss: Tensor
-    read: bool = False
+    scope: int = 0  # the most layers that it was read with; logging one layer does not use it up for the model
     closed: bool = False  # its pass is over, so it does not add to a later one
 
     def close(self, *_: Any) -> None:
@@ -50,20 +50,19 @@ class PendingLosses:
             gates.grad_fn.register_prehook(entry.close)
         return gates
 
-    @property
-    def has_unread(self) -> bool:
-        return any(not entry.read for entry in self._alive())
+    def has_unread(self, scope: int = 1) -> bool:
+        return any(entry.scope < scope for entry in self._alive())
 
-    def read(self) -> list[Tensor]:
+    def read(self, scope: int) -> list[Tensor]:
         self._kept = self._alive()
         for entry in self._kept:
-            entry.read = entry.closed = True
+            entry.scope, entry.closed = max(entry.scope, scope), True
         return [entry.loss for entry in self._kept]
 
     def close(self) -> None:
         """An evaluation has begun. Unread losses can still be read, until the next training call."""
         if self._entries:
-            if not self.has_unread:
+            if not self.has_unread():
                 self.clear()
             for entry in self._alive():
                 entry.close()

@@ -89,7 +89,12 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, backend: str =
     parts = in_product_dtype([weight], x) if autocast else [weight]
     bias = checked_bias("bias", bias, parts, (out,))
     rows = x.flatten(0, -2) if x.dim() > 1 else x[None]
-    return _product(rows, parts, None if bias is None else bias[None], None, backend).view(*x.shape[:-1], out)
+    return reshaped(_product(rows, parts, None if bias is None else bias[None], None, backend), (*x.shape[:-1], out))
+
+
+def reshaped(result: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """A fresh result in its final shape. As a view, it would lose FSDP's hook to the caller's `y += x`."""
+    return torch.ops.aten._unsafe_view.default(result, shape) if result.requires_grad else result.view(shape)
 
 
 def _product(rows: Tensor, weight: Parts, bias: Tensor | None, offsets: Tensor | None, backend: str) -> Tensor:

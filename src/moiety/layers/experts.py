@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from moiety.kernels import Activation, expert_ffn, group_by_expert, grouped_linear
 from moiety.kernels.grouping import widen
 from moiety.routing.arguments import check_counts
-from moiety.routing.router import uniform_by_fan_in
+from moiety.routing.initialisation import uniform_by_fan_in
 
 _NORM_EPSILON = 1e-6
 

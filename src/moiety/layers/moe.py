@@ -10,11 +10,13 @@ from moiety.balance import Method, Monitor
 from moiety.balance.monitor import listed
 from moiety.balance.updates import ThresholdAverage
 from moiety.kernels import Activation, selection
+from moiety.kernels.functional import reshaped
 from moiety.layers.dispatcher import Dispatcher
 from moiety.layers.experts import Experts
 from moiety.routing import Capacity, ExpertChoiceRouter, Router, Routing
-from moiety.routing.arguments import check_counts, flat_tokens, per_token, without_padding
-from moiety.routing.router import gate_per_score, required, spread, uniform_by_fan_in, without_autocast
+from moiety.routing.arguments import check_counts, check_flags, flat_tokens, per_token, without_padding
+from moiety.routing.initialisation import uniform_by_fan_in
+from moiety.routing.router import required, spread, without_autocast
 
 
 class MoE(nn.Module):
@@ -46,6 +48,7 @@ class MoE(nn.Module):
         process_group: "dist.ProcessGroup | None" = None,
     ) -> None:
         super().__init__()
+        check_flags(causal=causal, shared_gate=shared_gate, expert_bias=expert_bias, expert_norm=expert_norm)
         _check_parts(router, capacity, causal)
         check_counts(0, shared_experts=shared_experts)
         if not shared_experts and (shared_gate or d_shared is not None):
@@ -90,7 +93,7 @@ class MoE(nn.Module):
             admitted = capacity.admit(routing, router, call.shape[0], call.mask)
         ids, gates = routing.expert_ids, monitor.finish(call, routing, admitted)
         if capacity is not None and admitted is not None:
-            ids, gates = admitted, capacity.gates(routing._replace(gates=gates), admitted)
+            ids, gates = admitted, capacity.gates(routing._replace(gates=gates), router, admitted)
 
         bound = None if call.replayed else router.max_assignments(ids)
         y = self.dispatcher(self.experts, tokens, ids, gates, max_assignments=bound)
@@ -98,7 +101,7 @@ class MoE(nn.Module):
             y = y + self._passed_over(tokens, routing, ids, call.mask)
         if self.shared is not None:
             y = y + self._run_shared(self.shared, tokens, call.mask)
-        return y if x.dim() == 2 else y.view_as(x)
+        return y if x.dim() == 2 else reshaped(y, x.shape)
 
     def _passed_over(self, tokens: Tensor, routing: Routing, admitted: Tensor, mask: Tensor | None) -> Tensor:
         """Zero, but with the gradient that the unused experts' gates would have had."""
@@ -107,7 +110,7 @@ class MoE(nn.Module):
         live = torch.ones_like(admitted, dtype=torch.bool)
         unused = ~(spread(live, routing.expert_ids, experts) | spread(live, admitted, experts))
         ids = torch.where(unused if mask is None else unused & mask[:, None], every, experts)
-        gates = required(routing.scores) * gate_per_score(routing).detach()
+        gates = required(routing.scores) * self.router.gate_per_score(routing, ids).detach()
         return self.dispatcher(self.experts, tokens.detach(), ids, gates - gates.detach(), frozen=True)
 
     def _run_shared(self, shared: Experts, tokens: Tensor, mask: Tensor | None) -> Tensor:

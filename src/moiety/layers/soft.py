@@ -7,10 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moiety.kernels import Activation, selection
+from moiety.kernels.functional import reshaped
 from moiety.layers.dispatcher import Dispatcher
 from moiety.layers.experts import Experts
 from moiety.routing.arguments import check_counts, flat_tokens, per_token, without_padding
-from moiety.routing.router import uniform_by_fan_in, without_autocast
+from moiety.routing.initialisation import uniform_by_fan_in
+from moiety.routing.router import without_autocast
 
 
 class SoftMoE(nn.Module):
@@ -71,7 +73,7 @@ class SoftMoE(nn.Module):
         mixed = (dispatch.mT.to(x.dtype) @ tokens.view(rows, length, self.d_model)).flatten(0, 1)
         ids = (torch.arange(slots, device=x.device) // self.slots_per_expert).repeat(rows)[:, None]
         outputs = self.dispatcher(self.experts, mixed, ids, torch.ones_like(ids, dtype=torch.float32))
-        return (combine.to(outputs.dtype) @ outputs.view(rows, slots, self.d_model)).view(x.shape)
+        return reshaped(combine.to(outputs.dtype) @ outputs.view(rows, slots, self.d_model), x.shape)
 
     def _logits(self, tokens: Tensor) -> Tensor:
         if self.scale is None:

@@ -22,6 +22,13 @@ def check_number(name: str, value: object, *, zero: bool = True, below: float = 
         raise ValueError(f"{name} must be a number, {'at least' if zero else 'above'} 0 and {upper}; got {value!r}")
 
 
+def check_flags(**flags: object) -> None:
+    """None leaves the default. Text such as "false" would count as true."""
+    for name, value in flags.items():
+        if value not in (None, True, False):
+            raise ValueError(f"{name} must be True or False; got {value!r}")
+
+
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")

@@ -9,7 +9,7 @@ from torch import Tensor
 from moiety.kernels import selection
 from moiety.routing.arguments import check_choice, check_number
 from moiety.routing.checkpointing import bookkeeping
-from moiety.routing.router import Router, Routing, at, gate_per_score, preferences, required, spread
+from moiety.routing.router import Router, Routing, at, preferences, required, spread
 
 
 @dataclass(frozen=True)
@@ -58,10 +58,13 @@ class Capacity:
         order = torch.arange(ids.shape[0], device=ids.device).view(rows, -1).T.flatten()
         return _in_order(order, ids, limit.expand(experts), offers)
 
-    def gates(self, routing: Routing, admitted: Tensor) -> Tensor:
+    def gates(self, routing: Routing, router: Router, admitted: Tensor) -> Tensor:
         """The survivors keep their gates: nothing is renormalised."""
-        moved = 0 if self.overflow == "drop" else at(required(routing.scores), admitted) * gate_per_score(routing)
-        return torch.where(admitted == routing.expert_ids, routing.gates, moved)
+        stays = admitted == routing.expert_ids
+        if self.overflow == "drop":
+            return routing.gates.where(stays, 0)
+        moved = at(required(routing.scores), admitted) * router.gate_per_score(routing, admitted)
+        return routing.gates.where(stays, moved)
 
 
 def _in_order(order: Tensor, ids: Tensor, room: Tensor, offers: Tensor | None) -> Tensor:

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from moiety.kernels import selection
-from moiety.routing.arguments import check_number
-from moiety.routing.router import Router, Scores, required, uniform_by_fan_in
+from moiety.routing.arguments import check_flags, check_number
+from moiety.routing.initialisation import uniform_by_fan_in
+from moiety.routing.router import Router, Scores, required
 
 Count = TypeVar("Count", int, Tensor)
 
@@ -26,6 +27,9 @@ class ExpertChoiceRouter(Router):
     def __init__(self, d_model: int, num_experts: int, top_k: int, causal: bool = False, decay: float = 0.9) -> None:
         super().__init__(d_model, num_experts, top_k)
         check_number("decay", decay, below=1)
+        check_flags(causal=causal)
+        if causal and num_experts == 1:
+            raise ValueError("causal Expert Choice needs two experts: with one, every token has the same score")
         self.selection_bias, self.causal, self.decay = None, causal, decay
         self.weight = nn.Parameter(torch.empty(num_experts, d_model))
         self.register_buffer("thresholds", torch.empty(num_experts, dtype=torch.float32) if causal else None)

@@ -44,10 +44,9 @@ class HashRouter(Router):
             return
         if self._counts is None:
             generator = torch.Generator().manual_seed(self.seed)
-            draws = torch.rand(
-                self.vocab_size, self.num_experts, generator=generator, dtype=torch.float32, device="cpu"
-            )
-            self.table.copy_(selection.top_k(draws, self.top_k))
+            for rows in self.table.split(4096):  # all at once, the draws would dwarf the table
+                draws = torch.rand(len(rows), self.num_experts, generator=generator, dtype=torch.float32, device="cpu")
+                rows.copy_(selection.top_k(draws, self.top_k))
         else:
             self.table.copy_(torch.tensor(_balanced_table(self._counts.tolist(), self.num_experts, self.top_k)))
 

@@ -4,7 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from moiety.kernels import selection
-from moiety.routing.router import Router, Scores, required, uniform_by_fan_in
+from moiety.routing.arguments import check_flags
+from moiety.routing.initialisation import uniform_by_fan_in
+from moiety.routing.router import Router, Scores, at, required, spread
 from moiety.routing.top_k import check_groups, members_of
 
 
@@ -22,6 +24,7 @@ class HierarchicalRouter(Router):
     ) -> None:
         super().__init__(d_model, num_experts, top_k)
         check_groups(num_experts, top_k, groups, top_groups)
+        check_flags(renormalize=renormalize)
         if top_k % top_groups:
             raise ValueError(f"each group gives the same number of experts, but {top_groups} does not divide {top_k}")
         self.groups, self.top_groups, self.renormalize = groups, top_groups, renormalize
@@ -39,12 +42,14 @@ class HierarchicalRouter(Router):
         # One product for all groups costs less than gathering each group's tokens. The others' logits go unused.
         both = selection.project(x, torch.cat([self.group_weight, self.weight]))
         outer, inner = both[:, : self.groups], both[:, self.groups :].unflatten(1, (self.groups, -1))
-        inner = inner - inner.logsumexp(2, keepdim=True)
+        totals = inner.logsumexp(2)
+        inner = inner - totals[:, :, None]
         logits = (outer[:, :, None] + inner).flatten(1)  # a group's logsumexp is its first gate's logit
         bias = required(self.selection_bias)
         merit = outer.detach().softmax(1) + bias.view(self.groups, -1).mean(1)
-        eligible = members_of(selection.top_k(merit, self.top_groups), self.groups, self.group_size)
-        return Scores(logits, logits.softmax(1), inner.detach().exp().flatten(1) + bias, eligible)
+        best = selection.top_k(merit, self.top_groups)
+        eligible, biased = members_of(best, self.groups, self.group_size), inner.detach().exp().flatten(1) + bias
+        return Scores(logits, logits.softmax(1), biased, eligible, inner_logsumexp=totals.gather(1, best))
 
     def choose(self, scores: Scores, mask: Tensor | None, token_ids: Tensor | None) -> Tensor:
         size = self.group_size
@@ -62,6 +67,10 @@ class HierarchicalRouter(Router):
         first = chosen_outer.softmax(1) if self._renormalizes(self.top_groups) else outer.softmax(1).gather(1, groups)
         total = inner.logsumexp(2) if self._renormalizes(self.per_group) else chosen_outer
         return (first[:, :, None] * (inner - total[:, :, None]).clamp(max=0).exp()).flatten(1)
+
+    def _divisor_sum(self, values: Tensor, expert_ids: Tensor, others: Tensor) -> Tensor:
+        by_expert = spread(values, expert_ids, self.num_experts)
+        return at(by_expert.unflatten(1, (self.groups, -1)).sum(2), others // self.group_size)
 
     def _renormalizes(self, picks: int) -> bool:
         return picks > 1 if self.renormalize is None else self.renormalize

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from moiety.kernels import selection
 from moiety.kernels.checks import INTEGERS, check_tensor, shape_error
+from moiety.kernels.operators import is_plain
 from moiety.routing.arguments import check_counts, flat_tokens, per_token, without_padding
 from moiety.routing.checkpointing import bookkeeping
 
@@ -26,6 +27,7 @@ class Scores(NamedTuple):
     eligible: Tensor | None = None  # False outside the token's chosen groups
     noise: Tensor | None = None  # the part of `selection` that was drawn at random
     noise_scale: Tensor | None = None  # and its standard deviation
+    inner_logsumexp: Tensor | None = None  # [T, m]: of each further softmax, which `logits` does not show
 
 
 class Routing(NamedTuple):
@@ -39,6 +41,7 @@ class Routing(NamedTuple):
     eligible: Tensor | None = None
     noise: Tensor | None = None
     noise_scale: Tensor | None = None
+    inner_logsumexp: Tensor | None = None
 
 
 class Router(nn.Module):
@@ -74,6 +77,19 @@ class Router(nn.Module):
         """The gates [T, slots] of these ids, which all lie below E."""
         return required(scores.scores).gather(1, expert_ids)
 
+    def gate_per_score(self, routing: Routing, others: Tensor) -> Tensor:
+        """The scale over the divisor, [T, m] or [T, 1], which turns the scores of experts not chosen into gates.
+
+        A bias can choose experts whose scores are all tiny. A better one then gets no more than they have together.
+        """
+        scores, ids = required(routing.scores), routing.expert_ids
+        gates, chosen = (self._divisor_sum(values, ids, others) for values in (routing.gates, at(scores, ids)))
+        return (gates / chosen.clamp(min=TINY)).minimum((gates / at(scores, others).clamp(min=TINY)).clamp(min=1))
+
+    def _divisor_sum(self, values: Tensor, expert_ids: Tensor, others: Tensor) -> Tensor:
+        """The sum of `values` over the slots whose divisor each of `others` would share."""
+        return values.sum(1, keepdim=True)
+
     def max_assignments(self, expert_ids: Tensor) -> int | None:
         """A bound on the live slots of the router's own choice, where most are empty."""
         return None
@@ -102,6 +118,9 @@ class Router(nn.Module):
             return Routing(ids, self.weigh(scores, ids.clamp(max=empty - 1)).masked_fill(ids == empty, 0), *scores)
 
     def reset_parameters(self) -> None:
+        """A subclass with parameters of its own extends this, to be initialised after a start on the meta device."""
+        if type(self).reset_parameters is Router.reset_parameters and any(True for _ in self.parameters()):
+            raise NotImplementedError(f"{type(self).__name__} has parameters, so it must define reset_parameters")
         if self.selection_bias is not None:
             self.selection_bias.zero_()
 
@@ -131,6 +150,8 @@ def settle(chosen: Tensor, forced: Tensor | None, mask: Tensor | None, num_exper
         check_tensor("the forced expert_ids", forced, INTEGERS, chosen.device)
         if forced.shape != chosen.shape:
             raise shape_error("the forced expert_ids", forced.shape, "[T, slots]", chosen.shape)
+        if forced.is_cpu and is_plain((forced,)) and forced.numel() and int(forced.max()) > num_experts:
+            raise ValueError(f"the forced expert_ids must be at most {num_experts}, which marks an empty slot")
         chosen = torch.where(forced < 0, chosen, forced)
     return chosen if mask is None else chosen.where(mask[:, None], num_experts)
 
@@ -155,17 +176,6 @@ def at(values: Tensor, expert_ids: Tensor) -> Tensor:
 def spread(values: Tensor, expert_ids: Tensor, num_experts: int) -> Tensor:
     """[T, slots] -> [T, E], with zero for the experts that a token does not use."""
     return values.new_zeros(values.shape[0], num_experts + 1).scatter(1, expert_ids, values)[:, :num_experts]
-
-
-def gate_per_score(routing: Routing) -> Tensor:
-    """[T, 1]: the router's scale over its divisor, which gives the gate of an expert that it did not choose."""
-    chosen = at(required(routing.scores), routing.expert_ids)
-    return routing.gates.sum(1, keepdim=True) / chosen.sum(1, keepdim=True).clamp(min=TINY)
-
-
-def uniform_by_fan_in(weight: Tensor, fan_in: int) -> None:
-    """Initialise as `nn.Linear` does. torch's own helpers would take a stack's expert axis for part of the fan."""
-    nn.init.uniform_(weight, -(fan_in**-0.5), fan_in**-0.5)
 
 
 def without_autocast(x: Tensor) -> AbstractContextManager[Any]:

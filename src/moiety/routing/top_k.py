@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moiety.kernels import selection
-from moiety.routing.arguments import check_choice, check_counts, check_number, flat_tokens
-from moiety.routing.router import Router, Routing, Scores, required, uniform_by_fan_in
+from moiety.routing.arguments import check_choice, check_counts, check_flags, check_number, flat_tokens
+from moiety.routing.initialisation import uniform_by_fan_in
+from moiety.routing.router import TINY, Router, Routing, Scores, at, required
 
 
 def _log_sqrt_softplus(logits: Tensor) -> Tensor:
@@ -61,11 +62,14 @@ class TopKRouter(Router):
         check_choice("score", score, _SCORES)
         check_choice("bias_on", bias_on, ("scores", "logits"))
         check_choice("group_score", self.group_score, ("max", "top2"))
+        check_flags(renormalize=renormalize, bias=bias, straight_through=straight_through)
         check_number("scale", scale, zero=False)
         check_number("jitter", jitter, below=1)
         self.score_function, self.bias_on, self.scale, self.jitter = score, bias_on, float(scale), float(jitter)
         self.renormalize = top_k > 1 if renormalize is None else renormalize
         self.straight_through = straight_through
+        if self.top_groups < self.groups:  # no margin tells when a bias would bring in another group
+            self.provides = self.provides - {"margins"}
         self.weight = nn.Parameter(torch.empty(num_experts, d_model))
         self.bias = nn.Parameter(torch.empty(num_experts)) if bias else None
         TopKRouter.reset_parameters(self)
@@ -100,6 +104,14 @@ class TopKRouter(Router):
         else:
             gates = super().weigh(scores, expert_ids)
         return gates if self.scale == 1 else gates * self.scale
+
+    def gate_per_score(self, routing: Routing, others: Tensor) -> Tensor:
+        if not self.renormalize:
+            return routing.gates.new_full((len(others), 1), self.scale)
+        scores = required(routing.scores)
+        chosen = at(scores, routing.expert_ids).sum(1, keepdim=True)
+        own = at(scores, others)
+        return self.scale / own.where(own > chosen, chosen).clamp(min=TINY)
 
     def _project(self, x: Tensor, weight: Tensor) -> Tensor:
         return selection.project(x, weight, self.jitter if self.training else 0.0)

@@ -10,6 +10,7 @@ from torch import Tensor
 from moiety.storage import load_tensors, save_tensors
 
 FORMAT, VERSION = "moiety.routes", 1
+_COUNTS = ("num_experts", "visits")
 _ID_TYPES = (torch.uint8, torch.int16, torch.int32)
 
 
@@ -19,12 +20,13 @@ class LayerRoutes(NamedTuple):
     expert_ids: Tensor  # [tokens, slots], in the narrowest type that holds them
     lengths: Tensor  # [sequences]
     num_experts: int
+    visits: int = 1  # a looped model's tokens pass the layer several times; the visits' slots lie side by side
 
     @staticmethod
-    def narrowed(expert_ids: Tensor, lengths: Tensor, num_experts: int) -> "LayerRoutes":
+    def narrowed(expert_ids: Tensor, lengths: Tensor, num_experts: int, visits: int = 1) -> "LayerRoutes":
         largest = int(expert_ids.max()) if expert_ids.numel() else 0
         dtype = next(dtype for dtype in _ID_TYPES if largest <= torch.iinfo(dtype).max)
-        return LayerRoutes(expert_ids.to("cpu", dtype), lengths.cpu(), num_experts)
+        return LayerRoutes(expert_ids.to("cpu", dtype), lengths.cpu(), num_experts, visits)
 
 
 class Trace:
@@ -47,7 +49,7 @@ class Trace:
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
         if not self.layers:
             raise ValueError("the trace is empty: it is filled when the `with record_routes(...)` block ends")
-        tensors = {"num_experts": torch.tensor([layer.num_experts for layer in self.layers])}
+        tensors = {name: torch.tensor([getattr(layer, name) for layer in self.layers]) for name in _COUNTS}
         for index, layer in enumerate(self.layers):
             tensors |= {f"{index}.expert_ids": layer.expert_ids, f"{index}.lengths": layer.lengths}
         save_tensors(path, tensors, FORMAT, VERSION, overwrite)
@@ -56,15 +58,20 @@ class Trace:
     def load(path: str | os.PathLike[str]) -> "Trace":
         tensors = load_tensors(path, FORMAT, VERSION)
         try:
+            counts = zip(*(tensors[name].flatten().long().tolist() for name in _COUNTS), strict=False)
             layers = [
-                LayerRoutes(tensors[f"{index}.expert_ids"], tensors[f"{index}.lengths"], experts)
-                for index, experts in enumerate(tensors["num_experts"].flatten().tolist())
+                LayerRoutes(tensors[f"{index}.expert_ids"], tensors[f"{index}.lengths"], experts, visits)
+                for index, (experts, visits) in enumerate(counts)
             ]
         except KeyError as error:
             raise ValueError(f"{path} is damaged: it lacks the tensor {error}") from None
+        if not layers or len(tensors) != len(_COUNTS) + 2 * len(layers):
+            raise ValueError(f"{path} is damaged: its tensors do not match its list of layers")
         for index, layer in enumerate(layers):
             if not _is_consistent(layer):
-                raise ValueError(f"{path} is damaged: layer {index} has ids out of range, or lengths that do not fit")
+                raise ValueError(f"{path} is damaged: layer {index} has impossible ids, or lengths that do not fit")
+        if len({len(layer.lengths) for layer in layers} - {0}) > 1:
+            raise ValueError(f"{path} is damaged: its layers hold different numbers of sequences")
         return Trace(layers)
 
 
@@ -72,12 +79,15 @@ def _select(layer: LayerRoutes, rows: Tensor) -> LayerRoutes:
     lengths = layer.lengths[rows]
     shifts = layer.lengths.cumsum(0)[rows] - lengths.cumsum(0)
     tokens = torch.arange(int(lengths.sum())) + shifts.repeat_interleave(lengths)
-    return LayerRoutes(layer.expert_ids[tokens], lengths, layer.num_experts)
+    return layer._replace(expert_ids=layer.expert_ids[tokens], lengths=lengths)
 
 
 def _is_consistent(layer: LayerRoutes) -> bool:
-    ids, lengths, experts = layer
+    ids, lengths, experts, visits = layer
     if ids.dtype not in _ID_TYPES or ids.dim() != 2 or lengths.dtype != torch.int64 or lengths.dim() != 1:
         return False
-    in_range = ids.numel() == 0 or (int(ids.min()) >= 0 and int(ids.max()) <= experts)
-    return in_range and bool((lengths >= 0).all()) and sum(lengths.tolist()) == len(ids)
+    if visits < 1 or ids.shape[1] % visits or (lengths < 0).any() or sum(lengths.tolist()) != len(ids):
+        return False
+    ordered = ids.unflatten(1, (visits, ids.shape[1] // visits)).int().sort().values
+    repeats = (ordered.diff() == 0) & (ordered[:, :, 1:] != experts)
+    return not (repeats.any() or (ordered < 0).any() or (ordered > experts).any())

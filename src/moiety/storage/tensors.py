@@ -31,6 +31,8 @@ def save_tensors(
 
 
 def load_tensors(path: str | os.PathLike[str], kind: str, version: int) -> dict[str, Tensor]:
+    if os.path.isdir(path):  # safetensors would report "No such device"
+        raise IsADirectoryError(f"{path} is a folder, and not a {kind} file")
     try:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
