@@ -64,6 +64,15 @@ def test_packed_documents_are_apart():
     assert loss_of(model, [[A, A, B, B]], position_ids=[[0, 1, 2, 3]]) == pytest.approx(1)
 
 
+@pytest.mark.parametrize(
+    ("positions", "expected"), [([0, 1, 1, 1], 1), ([0, 0, 0, 1], 1), ([0, 1, 2, 3], 1), ([0, 1, 2, 0], 1.8)]
+)
+def test_padding_within_a_document_does_not_split_it(positions, expected):
+    model = scripted([[ln(0.9, 0.1), ln(0.1, 0.9)]], moiety.SwitchLoss(1, "sequence"))
+    loss = loss_of(model, [[A, A, A, B]], attention_mask=[[1, 0, 0, 1]], position_ids=[positions])
+    assert loss == pytest.approx(expected)
+
+
 def router_gradients(balance, batches, family="qwen3_moe", checkpointing=None, scale=1, compiled=False):
     """Of the balance loss alone. Every forward pass comes before the one backward pass."""
     model = moiety.accelerate(tiny_model(family), balance).train()
@@ -168,6 +177,14 @@ def test_a_router_that_an_adapter_copies_is_followed_or_refused():
     assert totals(with_copied_routers("minimax_m2", moiety.SwitchLoss())) == {2 * 18}
     with pytest.raises(ValueError, match="copied without its block"):
         with_copied_routers("minimax_m2", moiety.BiasBalance())
+
+
+def test_a_block_that_an_adapter_copies_updates_its_own_bias():
+    model = moiety.accelerate(tiny_model("minimax_m2"), moiety.BiasBalance()).train()
+    block = model.model.layers[1].mlp = copy.deepcopy(model.model.layers[1].mlp)
+    run(model, TOKENS, MASK)
+    moiety.update_balance(model)
+    assert block.e_score_correction_bias.any()
 
 
 def test_a_bias_that_was_narrowed_again_is_refused():

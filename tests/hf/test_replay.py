@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from transformers import DynamicCache
+from transformers import DynamicCache, StaticCache
 
 import moiety
 from tests.hf.families import router_of, whole_model
@@ -203,6 +203,41 @@ def test_padding_is_found_in_a_mask_of_four_dimensions(additive):
     mask = torch.ones(11, 11, dtype=torch.bool).tril() & real[:, None, None]
     model(TOKENS, attention_mask=torch.where(mask, 0.0, -1e9) if additive else mask)
     assert totals(model) == {2 * int(real.sum())}
+
+
+def test_a_mask_may_be_as_long_as_a_static_cache():
+    model = accelerated()
+    cache, mask = StaticCache(model.config, 32), torch.nn.functional.pad(MASK, (0, 21))
+    with torch.no_grad(), moiety.record_routes(model) as trace:
+        for piece in TOKENS.split(6, 1):
+            model(piece, mask, None, cache)
+    assert trace.layers[0].lengths.tolist() == [11, 7]
+    assert totals(model) == {2 * 18}
+
+
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")  # older releases have no other name
+@pytest.mark.parametrize("attention", ["full", "sliding", "indexed"])
+def test_the_padding_of_a_second_turn_is_found_with_a_static_cache(attention):
+    if attention == "indexed":
+        pytest.importorskip("transformers", "5.27")
+        model = moiety.accelerate(
+            whole_model("transformers.models.deepseek_v32.modeling_deepseek_v32", input_ids=TOKENS)
+        )
+    else:
+        model = accelerated(sliding_window=8 if attention == "sliding" else None)
+    options = {"past_key_values": StaticCache(model.config, 32), "max_new_tokens": 1}
+    tokens = model.generate(TOKENS, attention_mask=MASK, **options)
+    mask = torch.cat([MASK, torch.ones(2, 1, dtype=torch.int64), MASK], 1)
+    model.generate(torch.cat([tokens, TOKENS], 1), attention_mask=mask, **options)
+    assert totals(model) == {2 * int(mask.sum())}
+
+
+def test_a_transform_refuses_the_replay_that_it_would_skip():
+    model = accelerated()
+    trace, gradient = recorded(model), torch.func.grad(lambda x: routers(model)[0](x)[1][0, 0])
+    gradient(torch.randn(22, 32))
+    with pytest.raises(ValueError, match=r"under torch\.func"), moiety.replay_routes(model, trace):
+        gradient(torch.randn(22, 32))
 
 
 def test_a_pass_leaves_no_mask_behind_even_if_it_fails():

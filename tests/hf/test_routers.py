@@ -213,6 +213,21 @@ def test_a_router_of_the_users_own_runs_but_is_not_vouched_for():
         moiety.routing_stats(model)
 
 
+def test_a_router_that_was_subclassed_as_by_fsdp_is_still_reached():
+    model = moiety.accelerate(tiny_model())
+    router = router_of(model.model.layers[0].mlp)
+    router.__class__ = type("Sharded", (type("Sharding", (), {}), type(router)), {})
+    logits(moiety.accelerate(model, moiety.ZLoss()).train())
+    assert moiety.balance_loss(model) > 0
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_a_traced_router_is_the_familys_own():
+    router, x = router_of(moiety.accelerate(tiny_model()).model.layers[0].mlp), inputs(1)[0]
+    traced = torch.jit.trace(router, inputs(0)[0])
+    assert identical(traced(x), router(x))
+
+
 def test_attaching_draws_no_random_numbers_and_calls_no_hooks():
     model, calls = tiny_model("deepseek_v3"), []
     for module in model.modules():

@@ -176,7 +176,8 @@ def _try(twin: nn.Module, family: str, x: Tensor) -> _Findings | None:
 def _stand_in(module: nn.Module) -> nn.Module:
     """The module's class and settings, with zeros on the CPU for weights, and no hooks. The real ones may be on the
     meta device, offloaded or sharded."""
-    cls = type(module).__bases__[1] if isinstance(module, AdaptedRouter) else type(module)
+    # FSDP puts a subclass of its own on top of the adapter's.
+    cls = next((each.__bases__[1] for each in type(module).__mro__ if AdaptedRouter in each.__bases__), type(module))
     twin: nn.Module = object.__new__(cls)
     vars(twin).update(
         {key: value for key, value in vars(module).items() if key not in ("forward", "_compiled_call_impl")}

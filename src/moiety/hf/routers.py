@@ -8,7 +8,7 @@ from torch import Tensor
 
 from moiety.balance import Monitor
 from moiety.balance.call import Call
-from moiety.hf.passes import Pass, running
+from moiety.hf.passes import Pass, is_eager, running
 from moiety.hf.steering import Steering
 from moiety.hf.swap import Swapped
 from moiety.routing.arguments import without_padding
@@ -71,9 +71,11 @@ class AdaptedRouter(Swapped):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         adapter, training, compiling = self._adapter, self.training, torch.compiler.is_compiling()
-        if torch.compiler.is_exporting() or torch._C._are_functorch_transforms_active():
-            return super().forward(*args, **kwargs)  # neither allows state outside the module
         monitor = adapter.monitor
+        if torch.compiler.is_exporting() or not is_eager():  # these allow no state outside the module
+            if monitor.is_taped or (training and monitor.losses):
+                raise ValueError("recording, replay and balance losses do not work under torch.func, export or tracing")
+            return super().forward(*args, **kwargs)
         if not (monitor.only_counts(training) and (compiling or not (training or torch.is_grad_enabled()))):
             return self._monitored(args, kwargs)
         output = super().forward(*args, **kwargs)
@@ -113,7 +115,7 @@ class AdaptedRouter(Swapped):
             (current,) = running.passes
         else:  # a recomputation, or a layer that is called by itself
             current = Pass((x.shape[0], x.shape[1]) if x.dim() == 3 else (1, tokens))
-        if MONITOR not in vars(self) and current.monitors is not None and monitor not in current.monitors:
+        if MONITOR not in vars(self) and current.lacks(monitor):
             raise ValueError(
                 f"this {type(self).__name__} was copied without its block, which holds the bias to update; "
                 "name the block in PEFT's modules_to_save"
