@@ -62,6 +62,17 @@ def test_chat_survives_a_bad_turn(folder, monkeypatch):
     assert result.stderr.count("error: the prompt has") == 1
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="has no pseudo-terminals")
+def test_pasted_lines_are_one_message(monkeypatch):
+    ask, (keyboard, line) = sys.modules["moiety.cli.generate"]._ask, os.openpty()
+    with open(keyboard, "wb", buffering=0) as keys, open(line) as stdin:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        monkeypatch.setattr(sys, "stdout", io.StringIO())
+        for text in ("One\n\n  two", "Three"):
+            keys.write(f"{text}\n".encode())
+            assert ask("> ") == text
+
+
 def test_encoder_decoder_and_multimodal_models(tmp_path):
     vision = {
         "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 64, "image_size": 28,
@@ -145,7 +156,14 @@ def test_a_terminal_gets_no_escapes_and_no_encoding_fails(monkeypatch, is_termin
     assert stdout.buffer.getvalue() == expected
 
 
-@pytest.mark.parametrize(("setting", "words"), [({"dtype": "bf16"}, "bf16"), ({"hidden_act": "swoosh"}, "swoosh")])
+@pytest.mark.parametrize(
+    ("setting", "words"),
+    [
+        ({"dtype": "bf16"}, "bf16"),
+        ({"hidden_act": "swoosh"}, "swoosh"),
+        ({"num_experts_per_tok": 5}, "num_experts_per_tok to 5, but a layer has only 4 experts"),
+    ],
+)
 def test_a_mistyped_config(tmp_path, setting, words):
     config = tmp_path / "config.json"
     save(tmp_path, talking_model())

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from moiety.bench.machine import COLD_BYTES, peer_dtype
-from moiety.hf.loading import candidate_devices
+from moiety.hf.loading import DTYPES, candidate_devices
 from moiety.hf.memory import free_memory
 
 
@@ -34,7 +34,6 @@ SHAPES = {
     "deepseek-v3": Shape(7168, 2048, 256, 8),
 }
 _DEFAULTS = {"cpu": (["small", "granite"], [1, 16, 512]), "cuda": (["qwen3-30b"], [1, 64, 4096, 32768])}
-_DTYPES = {name: getattr(torch, name) for name in ("bfloat16", "float32", "float16")}
 _MOST_LAYERS = 64
 
 
@@ -78,7 +77,7 @@ def cases(
         [one_of("routing", routing, ["even", "skewed"]) == "skewed" for routing in routings] or [False, True],
         tokens or default_tokens,
     )
-    kind = _DTYPES[one_of("dtype", dtype, list(_DTYPES))]
+    kind = DTYPES[one_of("dtype", dtype, [name for name in DTYPES if name != "float64"])]  # it has no kernel
     return [
         _fitting(Case(name, _shape(name), kind, place, train, skew, count)) for name, train, skew, count in combinations
     ]

@@ -1,6 +1,7 @@
 """`moiety generate`"""
 
 import json
+import select
 import sys
 from contextlib import suppress
 from dataclasses import asdict
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from moiety.inference import Chat, Reply
 
 _SAMPLING = "Sampling (the model's own settings unless given)"
+_PASTE_SECONDS = 0.05
 _STOPS = {
     "end": "",
     "max_new_tokens": "; stopped at --max-new-tokens",
@@ -98,7 +100,7 @@ def _converse(chat: "Chat", as_json: bool) -> None:
             import readline  # noqa: F401
     note("Ctrl-C stops a reply, and Ctrl-D leaves.")
     if not chat.prompts.is_chat:
-        note("There is no chat template, so the model continues each line on its own.")
+        note("There is no chat template, so the model continues each message on its own.")
     while True:
         try:
             text = _ask("> ")
@@ -113,6 +115,20 @@ def _converse(chat: "Chat", as_json: bool) -> None:
 
 
 def _ask(marker: str) -> str:
+    """One message. Lines that come faster than anyone types were pasted, and belong together."""
+    lines = [_read_line(marker)]
+    while _more_follows():
+        lines.append(_read_line(""))
+    return "\n".join(lines)
+
+
+def _more_follows() -> bool:
+    with suppress(OSError):  # Windows; no file behind the stream
+        return bool(select.select([sys.stdin], [], [], _PASTE_SECONDS)[0])
+    return False
+
+
+def _read_line(marker: str) -> str:
     if sys.stdout.isatty():
         return input(marker)
     print(marker, end="", file=sys.stderr, flush=True)

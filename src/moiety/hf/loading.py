@@ -20,7 +20,8 @@ from moiety.hf.memory import free_memory
 
 Source = str | os.PathLike[str]
 
-_DTYPES = {name: getattr(torch, name) for name in ("bfloat16", "float16", "float32", "float64")}
+DTYPES = {name: getattr(torch, name) for name in ("bfloat16", "float16", "float32", "float64")}
+_TOP_K = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_k", "moe_topk", "moe_top_k")
 
 
 def load(
@@ -45,13 +46,13 @@ class Checkpoint:
     def __init__(
         self, name_or_folder: Source, dtype: torch.dtype | str | None = None, device: torch.device | str = "cpu"
     ) -> None:
-        if dtype is not None and dtype not in (*_DTYPES, *_DTYPES.values()):
-            raise ValueError(f"dtype must be one of {', '.join(_DTYPES)}; got {dtype!r}")
+        if dtype is not None and dtype not in (*DTYPES, *DTYPES.values()):
+            raise ValueError(f"dtype must be one of {', '.join(DTYPES)}; got {dtype!r}")
         devices = candidate_devices(device)
         self.name = os.path.expanduser(name_or_folder)
         self.config = _load_config(self.name)
         self.model_class = _model_class(self.config)
-        self.dtype = _DTYPES[dtype] if isinstance(dtype, str) else dtype or self.config.dtype
+        self.dtype = DTYPES[dtype] if isinstance(dtype, str) else dtype or self.config.dtype
         try:
             with torch.device("meta"):
                 # With no dtype on record, transformers takes that of the weights: assume the smaller.
@@ -62,6 +63,7 @@ class Checkpoint:
             ) from error
         try:
             check_experts(skeleton)
+            _check_top_k(skeleton)
         except ValueError as error:
             raise ValueError(f"{self.name}: {error}") from None
         self._loader = _keeping_biases(skeleton)
@@ -165,6 +167,17 @@ def _model_class(config: PreTrainedConfig) -> Any:
         if type(config) in classes:
             return classes[type(config)]
     raise ValueError(f"transformers has no model class for the type {config.model_type!r}")
+
+
+def _check_top_k(skeleton: PreTrainedModel) -> None:
+    """transformers builds such a model, and fails in its first forward pass."""
+    config = skeleton.config.get_text_config()
+    settings = vars(getattr(config, "ffn_config", config))  # DBRX
+    counts = [vars(module).get(name) for module in skeleton.modules() for name in ("num_experts", "n_routed_experts")]
+    experts = max((count for count in counts if isinstance(count, int)), default=None)
+    for name in _TOP_K:
+        if experts is not None and isinstance(top_k := settings.get(name), int) and top_k > experts:
+            raise ValueError(f"{CONFIG_NAME} sets {name} to {top_k}, but a layer has only {experts} experts")
 
 
 def _keeping_biases(skeleton: PreTrainedModel) -> Any:
