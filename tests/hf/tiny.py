@@ -84,7 +84,7 @@ def assert_same_model(model, original):
 
 
 def operators_run(function):
-    """The names of the operators that a call runs. Moiety's appear only when gradients are on."""
+    """The names of the operators that a call runs."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         function()
     return {event.name for event in profile.events()}
