@@ -1,0 +1,101 @@
+"""Compiles attention on first use, and describes tensors to it."""
+
+import hashlib
+import struct
+from array import array
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from numba import types
+from numba.core.compiler_lock import global_compiler_lock
+from torch import Tensor
+
+from moiety.kernels.attention import loops
+from moiety.kernels.attention.decode import Decode
+from moiety.kernels.attention.layout import Kernels
+from moiety.kernels.attention.prompt import Prompt
+from moiety.kernels.attention.reference import Settings
+from moiety.kernels.attention.vectors import Shape
+from moiety.kernels.cpu import compiler, threads
+from moiety.kernels.cpu.formats import Format
+from moiety.kernels.cpu.isa import InstructionSet
+from moiety.kernels.cpu.loops import Program, _compile
+from moiety.kernels.cpu.memory import allocate
+
+_LOOPS = {Decode: (loops.start_decode, loops.work_on_decode), Prompt: (loops.start_prompt, loops.work_on_prompt)}
+_records: "list[array[int]]" = []  # jobs hold only their addresses
+
+
+class Call(NamedTuple):
+    program: Program
+    fields: tuple[int, ...]  # of `layout.AttentionJob`, after its team
+
+
+def attend(
+    isa: InstructionSet, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, settings: Settings
+) -> Tensor:
+    batch, heads, queries, _ = query.shape
+    out = allocate((batch, queries, heads, value.shape[3]), query.dtype)
+    threads.run(*describe(isa, query, key, value, mask, settings, out))
+    return out
+
+
+def describe(
+    isa: InstructionSet, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, settings: Settings, out: Tensor
+) -> Call:
+    """The tensors must be checked, have contiguous last axes and no empty one, and outlive the job."""
+    (batch, heads, queries, width), (_, key_heads, keys, value_width) = query.shape, value.shape
+    (scale, sinks, window, causal), dtype, sharing = settings, query.dtype, heads // key_heads
+    # A panel that is less than half full costs more than reading the keys again for each position.
+    form = Decode if queries == 1 or queries * sharing <= 2 * isa.lanes else Prompt
+    program, kernels = _compiled(form, isa, dtype, None if sinks is None else sinks.dtype, sharing, width, value_width)
+    fields = [kernels, batch, key_heads, queries, keys]
+    for tensor in (query, key, value):
+        batch_stride, head_stride, position_stride, _ = tensor.stride()
+        size = dtype.itemsize
+        fields += tensor.data_ptr(), batch_stride * size, head_stride * size, position_stride * size
+    if mask is None:
+        fields += 0, 0, 0
+    else:
+        fields += mask.data_ptr(), *mask.expand(batch, 1, queries, keys).stride()[::2]
+    (scale_bits,) = struct.unpack("i", struct.pack("f", scale))
+    fields += out.data_ptr(), 0 if sinks is None else sinks.data_ptr(), scale_bits, causal, window or 0
+    return Call(program, tuple(fields))
+
+
+@cache
+def _compiled(
+    form: Any, isa: InstructionSet, dtype: torch.dtype, sink_dtype: torch.dtype | None, *sizes: int
+) -> tuple[Program, int]:
+    """The loops, and the address of a `Kernels` record."""
+    sinks = None if sink_dtype is None else Format.of(isa, sink_dtype, sink_dtype)
+    shape = Shape(Format.of(isa, dtype, dtype), sinks, *sizes)
+    generator = form(shape)
+    kernels = Kernels(
+        sharing=shape.sharing,
+        rows=generator.rows,
+        key_bytes=shape.key_width * dtype.itemsize,
+        value_bytes=shape.value_width * dtype.itemsize,
+        sink_bytes=0 if sinks is None else sinks.size,
+        state_bytes=generator.state_bytes,
+        scratch_bytes=generator.scratch_bytes,
+        **compiler.load(isa, (_source_hash(), form.__name__, shape), generator.writers()),
+    )
+    _records.append(record := array("q", kernels))
+    with global_compiler_lock:  # two first callers must not both compile: the loser's code would be freed
+        return _program(*_LOOPS[form]), record.buffer_info()[0]
+
+
+@cache
+def _program(start: Any, work: Any) -> Program:
+    for function in (start, work):  # the name is part of the key in Numba's cache
+        function.__name__ += f"_{_source_hash('layout')[:12]}"
+    return Program(_compile(start).ctypes, _compile(work, types.void).address)
+
+
+@cache
+def _source_hash(names: str = "*") -> str:
+    files = sorted(Path(__file__).parent.glob(f"{names}.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
