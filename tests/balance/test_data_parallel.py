@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import moiety
+from tests.balance.test_updates import ForeignBlock
 from tests.routing.parts import Stack, any_layer, gradients, loads, transparent_layer
 
 CASES = {
@@ -63,6 +64,13 @@ def fully_sharded():
     return twin.experts.w_up.detach(), {name: g.full_tensor() for name, g in gradients(layer).items()}, gradients(twin)
 
 
+def with_a_sharded_bias(rank):
+    block = fully_shard(ForeignBlock(), mesh=init_device_mesh("cpu", (2,)), reshard_after_forward=True)
+    block(torch.eye(2)[[[0, 0, 0, 1], [1, 1, 1, 1]][rank]], None)
+    moiety.update_balance(block)
+    return block.gate.correction.full_tensor().tolist()
+
+
 def run_rank(rank, folder):
     store = dist.FileStore(f"{folder}/store", 2)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timedelta(minutes=5))
@@ -70,6 +78,7 @@ def run_rank(rank, folder):
     results["uneven"] = uneven(rank, None)
     results["alone"] = uneven(rank, [dist.new_group([each]) for each in range(2)][rank])
     results["sharded"] = fully_sharded()
+    results["sharded bias"] = with_a_sharded_bias(rank)
     torch.save(results, f"{folder}/{rank}")
     dist.destroy_process_group()
 
@@ -105,6 +114,10 @@ def test_fsdp_draws_different_experts_and_gives_one_process_s_gradients(ranks):
     weights, sharded, whole = ranks[0]["sharded"]
     assert len(weights.unique(dim=0)) == len(weights)
     assert_close(sharded, whole)
+
+
+def test_a_bias_that_fsdp_has_sharded_is_updated(ranks):
+    assert [results["sharded bias"] for results in ranks] == [[[1, -1]]] * 2
 
 
 if __name__ == "__main__":

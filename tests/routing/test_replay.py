@@ -80,6 +80,9 @@ def test_a_known_start_rewinds_the_recording():
             ids = torch.tensor(experts)[:, None]
             monitor.finish(monitor.begin((1, len(ids)), ids.device, False, start=start), moiety.Routing(ids, ids * 1.0))
     assert trace.layers[0].expert_ids.flatten().tolist() == [3, 4, 6, 7, 8]
+    with pytest.raises(ValueError, match="another began"), moiety.record_routes(holder):
+        for _ in range(2):
+            monitor.finish(monitor.begin((1, 1), ids.device, False, start=0), moiety.Routing(ids, ids * 1.0))
 
 
 def test_a_trace_that_does_not_fit_is_refused_and_the_model_is_released():

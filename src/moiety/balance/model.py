@@ -1,6 +1,7 @@
 """What a training loop calls. Each function finds the routed layers by walking the model."""
 
 from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -47,12 +48,17 @@ def update_balance(model: nn.Module) -> None:
 
 
 @torch.no_grad()
-def _move(state: Tensor, monitors: list[Monitor]) -> None:
+def _move(state: Any, monitors: list[Monitor]) -> None:
     learning, idle = torch.stack([monitor.step_counts(state.device) for monitor in monitors]).sum(0)
     counts, update = torch.where(learning.any(), learning, idle), monitors[0].update
     assert update is not None
-    updated = update.updated(state.flatten(), counts, monitors[0].top_k).view_as(state)
-    state.copy_(torch.where(counts.any(), updated, state))
+    whole = state.full_tensor() if hasattr(state, "placements") else state  # FSDP shards a bias that is a parameter
+    updated = update.updated(whole.flatten(), counts, monitors[0].top_k).view_as(whole).where(counts.any(), whole)
+    if whole is not state:
+        from torch.distributed.tensor import distribute_tensor  # slow to import
+
+        updated = distribute_tensor(updated, state.device_mesh, state.placements, src_data_rank=None)
+    state.copy_(updated)
 
 
 def routing_stats(

@@ -96,14 +96,14 @@ class Monitor:
         mask: Tensor | None = None,
         document_ids: Tensor | None = None,
         start: int | None = None,
-        visit: Any = None,
+        visit: int | None = None,
     ) -> Call:
         """Open a call on tokens of shape [..., positions], with a bool `mask` [T] and `document_ids` [T].
 
         Use the result's mask from here on: in a recomputation it is the first pass's, whatever was passed.
         """
         rows, learns = math.prod(shape[:-1]), training and torch.is_grad_enabled()
-        call = Call((rows, shape[-1] if shape else 1), mask, document_ids, start, training, learns, visit and visit[0])
+        call = Call((rows, shape[-1] if shape else 1), mask, document_ids, start, training, learns, visit)
         if not torch.compiler.is_compiling():
             return self._resume(call, device)
         return _outside_graph(self._resume, call, device) if self._keeps_tensors(training) else call

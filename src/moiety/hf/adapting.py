@@ -47,7 +47,7 @@ def adapt_routers(model: nn.Module, experts: Sequence[str], methods: Sequence[Me
             unreachable.append((block, reason))
         else:
             stack, (holder, monitor) = _stack(model, name), _monitor(block, router, findings, methods, group)
-            adapter = Adapter(monitor, findings.layout, findings.steering, _visits(stack, router))
+            adapter = Adapter(monitor, findings.layout, findings.steering)
             adapted.append((stack, block, router, holder, adapter))
 
     for module in model.modules():
@@ -90,15 +90,6 @@ def _stack(model: nn.Module, name: str) -> nn.Module:
     parts = name.split(".")
     around = [model.get_submodule(".".join(parts[:depth])) for depth in range(len(parts), -1, -1)]
     return next((module for module in around if isinstance(module, PreTrainedModel)), around[0])
-
-
-def _visits(stack: Any, router: nn.Module) -> int:
-    """Inkling 2 Loop runs a range of its layers several times."""
-    config = getattr(stack, "config", None)
-    if config is None or not hasattr(config, "loop_num_passes"):
-        return 1
-    looped = stack.layers[config.loop_layer_index_start : config.loop_layer_index_end]
-    return config.loop_num_passes if router in looped.modules() else 1
 
 
 def _has_own_loss(model: nn.Module) -> bool:

@@ -61,7 +61,6 @@ class Adapter:
     monitor: Monitor
     layout: Layout
     steering: type[Steering]
-    visits: int  # how often a pass calls the router
 
 
 class AdaptedRouter(Swapped):
@@ -128,12 +127,10 @@ class AdaptedRouter(Swapped):
                     "as those of an image; it cannot record or replay them, nor balance them in a padded batch"
                 )
             shape, current = (1, tokens), Pass()
-        visit, visits = current.visits.get(monitor, 0), self._adapter.visits
+        visit = current.visits.get(monitor, 0)
         current.visits[monitor] = visit + 1
-        if monitor.is_taped and visit == visits:
-            raise ValueError(f"{type(self).__name__} ran more often in one pass than its model's config tells")
         mask, documents = (each if each is None else each.to(x.device) for each in (current.mask, current.document_ids))
-        return monitor.begin(shape, x.device, self.training, mask, documents, current.start, (visit, visits))
+        return monitor.begin(shape, x.device, self.training, mask, documents, current.start, visit)
 
 
 def _with_scores(routing: Routing, steering: Steering, logits: Tensor, mask: Tensor | None) -> Routing:

@@ -65,6 +65,8 @@ class Recorder(Tape):
                 raise ValueError("a layer that one forward pass calls several times must get the same tokens each time")
             self.pieces[-1] = torch.cat([self.pieces[-1], piece], 2)
             return
+        if start == 0 and 0 < shape[1] <= self.positions:
+            raise ValueError("a recording follows one batch, but another began; record each in a block of its own")
         if self.pieces and len(self.pieces[0]) != shape[0]:
             raise ValueError(
                 f"a recording follows one batch, but a call with {shape[0]} sequences came after one with "
