@@ -6,7 +6,9 @@ import torch
 from moiety.kernels import backends
 from moiety.kernels.cpu import isa
 
-CPU_SETS = [f"cpu-{instructions.name}" for instructions in isa.runnable()]
+ALL_CPU_SETS = [f"cpu-{instructions.name}" for instructions in isa.runnable()]
+# The sets that differ only in their products of bytes are left to the tests of those.
+CPU_SETS = [name for name in ALL_CPU_SETS if not name.endswith(("_vnni", "_dot"))]
 
 
 def select(name, monkeypatch):
@@ -29,6 +31,11 @@ def backend(request, monkeypatch):
 
 @pytest.fixture(params=CPU_SETS)
 def each_instruction_set(request, monkeypatch):
+    select(request.param, monkeypatch)
+
+
+@pytest.fixture(params=ALL_CPU_SETS)
+def every_instruction_set(request, monkeypatch):
     select(request.param, monkeypatch)
 
 

@@ -5,12 +5,14 @@ Shapes: T tokens, d model width, n expert width, E experts, k slots a token, R r
 
 from moiety.kernels.activation import Activation
 from moiety.kernels.backends import is_tuned
+from moiety.kernels.frozen import FrozenWeight
 from moiety.kernels.functional import expert_ffn, group_by_expert, grouped_linear, linear
 from moiety.kernels.grouping import Grouping
 from moiety.kernels.weights import PerExpert, Weight
 
 __all__ = [
     "Activation",
+    "FrozenWeight",
     "Grouping",
     "PerExpert",
     "Weight",

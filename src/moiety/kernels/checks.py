@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from moiety.kernels.activation import Activation
+from moiety.kernels.frozen import FrozenWeight
 from moiety.kernels.reference import Call
-from moiety.kernels.weights import Parts, PerExpert, Weight, shape_of
+from moiety.kernels.weights import Parts, PerExpert, Weight, check_stored, is_frozen, shape_of
 
 FLOATS = (torch.bfloat16, torch.float32, torch.float16, torch.float64)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -29,7 +30,19 @@ def shape_error(name: str, shape: Sequence[int], legend: str, expected: Sequence
     return ValueError(f"{name} must have shape {legend}{sizes}; got {list(shape)}")
 
 
+def as_weight(name: str, parts: Parts) -> Weight:
+    """For an operator, which may be called with anything."""
+    if parts and is_frozen(parts):
+        check_stored(name, parts)
+        return FrozenWeight(parts)
+    return parts[0] if len(parts) == 1 and parts[0].dim() == 3 else PerExpert(parts)
+
+
 def checked_weight(name: str, weight: Weight, x: Tensor, autocast: bool) -> Parts:
+    if isinstance(weight, FrozenWeight):
+        if weight.dim() != 3:
+            raise shape_error(name, weight.shape, "[E, out, in]")
+        return checked_frozen(name, weight, x, autocast)
     per_expert = isinstance(weight, PerExpert)
     parts = weight.matrices if isinstance(weight, PerExpert) else [weight]
     if not parts:
@@ -46,6 +59,15 @@ def checked_weight(name: str, weight: Weight, x: Tensor, autocast: bool) -> Part
     elif first.shape[0] == 0:
         raise ValueError(f"{name} holds no experts")
     return in_product_dtype(parts, x) if autocast else parts
+
+
+def checked_frozen(name: str, weight: FrozenWeight, x: Tensor, autocast: bool) -> Parts:
+    """Its tensors were checked when it was made."""
+    parts = weight.parts
+    if weight.requires_grad and torch.is_grad_enabled():
+        raise RuntimeError(f"{name} is frozen as {weight.encoding} and cannot be trained; set requires_grad to False")
+    check_tensor(name, parts[0], FLOATS[:3] if autocast else (x.dtype,), x.device)
+    return parts if parts[0].dtype == x.dtype else [parts[0].to(x.dtype), *parts[1:]]
 
 
 def in_product_dtype(weight: Parts, x: Tensor) -> Parts:

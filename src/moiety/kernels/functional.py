@@ -12,11 +12,13 @@ from moiety.kernels.checks import (
     check_tensor,
     checked_bias,
     checked_call,
+    checked_frozen,
     checked_max_rows,
     checked_product,
     in_product_dtype,
     shape_error,
 )
+from moiety.kernels.frozen import FrozenWeight
 from moiety.kernels.grouping import Grouping
 from moiety.kernels.weights import Parts, Weight
 
@@ -86,7 +88,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, backend: str =
     out, width = weight.shape
     if x.dim() == 0 or x.shape[-1] != width:
         raise shape_error("x", x.shape, f"[..., {width}]")
-    parts = in_product_dtype([weight], x) if autocast else [weight]
+    if isinstance(weight, FrozenWeight):
+        parts = checked_frozen("weight", weight, x, autocast)
+    else:
+        parts = in_product_dtype([weight], x) if autocast else [weight]
     bias = checked_bias("bias", bias, parts, (out,))
     rows = x.flatten(0, -2) if x.dim() > 1 else x[None]
     return reshaped(_product(rows, parts, None if bias is None else bias[None], None, backend), (*x.shape[:-1], out))

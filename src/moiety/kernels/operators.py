@@ -14,9 +14,9 @@ from torch.library import custom_op
 
 from moiety.kernels.activation import from_key
 from moiety.kernels.backends import choose
-from moiety.kernels.checks import checked_call, checked_product
+from moiety.kernels.checks import as_weight, checked_call, checked_product
 from moiety.kernels.reference import Call, Needs
-from moiety.kernels.weights import Parts, from_parts, is_transposed, shape_of
+from moiety.kernels.weights import Parts, is_frozen, is_transposed, shape_of
 
 _PLAIN = frozenset({Tensor, torch.nn.Parameter, type(None)})
 
@@ -34,12 +34,12 @@ def _operator(function: Callable[..., Any], check: Callable[..., object] = lambd
 
 def _check_ffn(x: Tensor, ids: Tensor, gates: Tensor, w_up: Parts, w_down: Parts, *others: Any) -> None:
     b_up, b_down, key, max_rows, *_ = others
-    weights, mixed = (from_parts(w_up), from_parts(w_down)), x.dtype.itemsize == 2
+    weights, mixed = (as_weight("w_up", w_up), as_weight("w_down", w_down)), x.dtype.itemsize == 2
     checked_call(x, ids, gates, *weights, b_up, b_down, from_key(key), max_rows, autocast=mixed)
 
 
 def _check_product(rows: Tensor, weight: Parts, bias: Tensor | None, offsets: Tensor | None, _: str) -> None:
-    checked_product(rows, from_parts(weight), bias, offsets, autocast=rows.dtype.itemsize == 2)
+    checked_product(rows, as_weight("weight", weight), bias, offsets, autocast=rows.dtype.itemsize == 2)
 
 
 def is_plain(tensors: Sequence[Tensor | None]) -> bool:
@@ -56,8 +56,13 @@ def is_plain(tensors: Sequence[Tensor | None]) -> bool:
     )
 
 
+def _rows_each(rows: int, weight: Parts) -> int:
+    """For the choice of torch's own products, which cannot read a frozen weight."""
+    return 0 if is_frozen(weight) else rows // shape_of(weight)[0]
+
+
 def run_ffn(call: Call, backend: str, keep_pre: bool) -> tuple[Tensor, Tensor | None]:
-    return choose(backend, call.x, call.max_rows // shape_of(call.w_up)[0]).ffn_forward(call, keep_pre)
+    return choose(backend, call.x, _rows_each(call.max_rows, call.w_up)).ffn_forward(call, keep_pre)
 
 
 def group(expert_ids: Tensor, num_experts: int, max_rows: int, backend: str) -> tuple[Tensor, Tensor, Tensor]:
@@ -113,7 +118,7 @@ def expert_ffn_backward(
 ) -> list[Tensor]:
     """Only the wanted gradients, because an operator cannot return None."""
     call = Call(x, expert_ids, gates, w_up, w_down, b_up, b_down, from_key(activation), len(pre))
-    gradients = choose(backend, x, len(pre) // shape_of(w_up)[0]).ffn_backward(call, pre, dy, Needs(*needs))
+    gradients = choose(backend, x, _rows_each(len(pre), w_up)).ffn_backward(call, pre, dy, Needs(*needs))
     return [gradient for gradient in gradients if gradient is not None]
 
 
@@ -127,7 +132,7 @@ def _(*arguments: Any) -> list[Tensor]:
 def grouped_linear(
     rows: Tensor, weight: list[Tensor], bias: Tensor | None, offsets: Tensor | None, backend: str
 ) -> Tensor:
-    return choose(backend, rows, rows.shape[0] // shape_of(weight)[0]).product(rows, weight, bias, offsets)
+    return choose(backend, rows, _rows_each(rows.shape[0], weight)).product(rows, weight, bias, offsets)
 
 
 @_operator(grouped_linear, _check_product)
@@ -136,7 +141,7 @@ def _(rows: Tensor, weight: Parts, *_: Any) -> Tensor:
 
 
 def weight_gradient(grad: Tensor, rows: Tensor, offsets: Tensor | None, weight: list[Tensor], backend: str) -> Tensor:
-    return choose(backend, rows, len(rows) // shape_of(weight)[0]).weight_gradient(grad, rows, offsets, weight)
+    return choose(backend, rows, _rows_each(len(rows), weight)).weight_gradient(grad, rows, offsets, weight)
 
 
 @_operator(weight_gradient)

@@ -8,13 +8,14 @@ from moiety.kernels import backends
 from moiety.kernels.activation import NAMED
 from moiety.kernels.cpu import catalogue, compiler, isa
 from moiety.kernels.cpu.formats import Format
+from moiety.kernels.encodings import FP8, INT4, MXFP4, PLAIN
 from tests.kernels.problems import problem
 
 MULTIPLY = {"avx2": r"vfmadd\w+ps\s+.*%ymm", "neon": r"fmla(\.4s)?\s+v"}
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-@pytest.mark.parametrize("name", isa.INSTRUCTION_SETS)
+@pytest.mark.parametrize("name", ["avx512_bf16", "avx512", "avx2", "neon"])
 def test_instructions(name, dtype):
     instructions = isa.INSTRUCTION_SETS[name]
     numbers = Format(instructions, dtype, dtype)
@@ -26,6 +27,19 @@ def test_instructions(name, dtype):
     everything = compiler.assembly(instructions, writers | catalogue.activation_writers(numbers, NAMED["geglu"]))
     assert not re.search(r"^\s+(call\w*|blr?)\s", everything, re.MULTILINE), "an operation became a library call"
     assert ("%zmm" in everything) == name.startswith("avx512")
+
+
+@pytest.mark.parametrize("name", isa.INSTRUCTION_SETS)
+def test_instructions_for_frozen_weights(name):
+    instructions = isa.INSTRUCTION_SETS[name]
+    numbers = Format(instructions, "bfloat16", "bfloat16")
+    multiply = {"avx512": "vpmaddwd", "avx2": "vpmaddwd", "neon": "sadalp|saddlp", "neon_dot": "sdot"}.get(
+        name, "vpdpbusd"
+    )
+    for encoding in (INT4, MXFP4, FP8, PLAIN):
+        code = compiler.assembly(instructions, catalogue.decoder_writers(numbers, encoding, "float32"))
+        assert not re.search(r"^\s+(call\w*|blr?)\s", code, re.MULTILINE), "an operation became a library call"
+        assert encoding != INT4 or len(re.findall(multiply, code)) >= 100
 
 
 def test_damaged_cache_is_rebuilt(tmp_path, monkeypatch):

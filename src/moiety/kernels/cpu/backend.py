@@ -1,9 +1,7 @@
 """Describes tensors to the compiled loops."""
 
-from array import array
 from collections.abc import Callable
 from ctypes import c_int64
-from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -12,6 +10,7 @@ from moiety.kernels.cpu import catalogue, threads
 from moiety.kernels.cpu.isa import InstructionSet
 from moiety.kernels.cpu.layout import ACTIVATE, COMBINE, DIFFERENTIATE, GRANULE, LINE, STORE, Epilogue
 from moiety.kernels.cpu.loops import loops
+from moiety.kernels.cpu.matrices import address_of, describe
 from moiety.kernels.cpu.memory import allocate
 from moiety.kernels.reference import Call, Needs, Reference
 from moiety.kernels.weights import Parts, is_transposed, shape_of, transposed
@@ -31,7 +30,9 @@ class _Sorted:
         size = (8 * (experts + 2 + 3 * rows) + LINE) & -LINE
         self.memory = threads.temporary(size + extra)
         start = self.memory.address
-        self.live = sort_slots(_address(ids), _address(gates), gates.dtype.itemsize, *ids.shape, experts, rows, start)
+        self.live = sort_slots(
+            address_of(ids), address_of(gates), gates.dtype.itemsize, *ids.shape, experts, rows, start
+        )
         if self.live < 0:
             Reference().group(ids, experts, rows)  # raises, and names the fault
         self.groups = (start, experts, rows)
@@ -51,7 +52,7 @@ class _Rows:
             matrix = matrix.contiguous()
             stride = matrix.stride(0)
         self.matrix = matrix
-        self.fields = (_address(matrix), stride * matrix.dtype.itemsize, matrix.shape[1], tokens)
+        self.fields = (address_of(matrix), stride * matrix.dtype.itemsize, matrix.shape[1], tokens)
 
 
 class Cpu(Reference):
@@ -61,12 +62,12 @@ class Cpu(Reference):
         self.isa, self.loops = isa, loops()
 
     def product(self, rows: Tensor, weight: Parts, bias: Tensor | None, offsets: Tensor | None) -> Tensor:
-        if not (rows.numel() and weight[0].numel()):
-            return super().product(rows, weight, bias, offsets)
         experts, columns, _ = shape_of(weight)
+        if not (rows.numel() and columns):
+            return super().product(rows, weight, bias, offsets)
         offsets = None if offsets is None else offsets.contiguous()
         out = allocate((rows.shape[0], columns), rows.dtype)
-        groups = (_address(offsets), experts, rows.shape[0])
+        groups = (address_of(offsets), experts, rows.shape[0])
         source = _Rows(rows)
         self._multiply(groups, source.fields, rows.dtype, weight, bias, Epilogue(STORE, out.data_ptr()))
         return out
@@ -75,7 +76,7 @@ class Cpu(Reference):
         if not (left.numel() and right.numel()):
             return super().outer(left, right, offsets, dtype)
         offsets = None if offsets is None else offsets.contiguous()
-        groups = (_address(offsets), 1 if offsets is None else len(offsets) - 1, len(left))
+        groups = (address_of(offsets), 1 if offsets is None else len(offsets) - 1, len(left))
         return self._outer(groups, _Rows(left), _Rows(right), dtype)
 
     def ffn_forward(self, call: Call, keep_pre: bool) -> tuple[Tensor, Tensor | None]:
@@ -88,7 +89,7 @@ class Cpu(Reference):
         slots = _Sorted(self.loops.sort_slots, call, experts, extra=rows * hidden_stride)
         y, pre = allocate(shape, dtype), allocate((rows, pre_width), dtype) if keep_pre else None
         function = catalogue.activations(self.isa, dtype, activation.key)["activate"]
-        activate = Epilogue(ACTIVATE, slots.extra, function, branches, activation.interleaved, _address(pre))
+        activate = Epilogue(ACTIVATE, slots.extra, function, branches, activation.interleaved, address_of(pre))
         tokens, hidden = _Rows(x, slots.tokens), (slots.extra, hidden_stride, pre_width // branches, 0)
         self._multiply(slots.groups, tokens.fields, dtype, call.w_up, call.b_up, activate)
         combine = Epilogue(COMBINE, y.data_ptr(), gates=slots.gates, tokens=slots.tokens, token_count=shape[0])
@@ -97,7 +98,7 @@ class Cpu(Reference):
 
     def ffn_backward(self, call: Call, pre: Tensor, dy: Tensor, needs: Needs) -> list[Tensor | None]:
         x, activation, dtype = call.x, call.activation, call.x.dtype
-        if not (call.max_rows and call.w_up[0].numel()):
+        if not (call.max_rows and all(shape_of(call.w_up))):
             return super().ffn_backward(call, pre, dy, needs)
         experts, _, width = shape_of(call.w_down)
         granules, pre = -(-width // GRANULE), pre.contiguous()
@@ -113,9 +114,9 @@ class Cpu(Reference):
             catalogue.activations(self.isa, dtype, activation.key)["differentiate"],
             activation.branches,
             activation.interleaved,
-            _address(pre),
+            address_of(pre),
             slots.gates,
-            gated_hidden=_address(gated_hidden),
+            gated_hidden=address_of(gated_hidden),
             gate_terms=slots.extra,
         )
         self._multiply(groups, dy_rows.fields, dtype, transposed(call.w_down), None, differentiate)
@@ -154,17 +155,10 @@ class Cpu(Reference):
     def _multiply(
         self, groups: Fields, rows: Fields, dtype: torch.dtype, weight: Parts, bias: Tensor | None, epilogue: Epilogue
     ) -> None:
-        first = weight[0]
-        stored, strides = first.dtype, first.stride()
-        size = stored.itemsize
-        if len(strides) == 3:
-            table = _even_table(_address(first), strides[0] * size, groups[1])
-        else:
-            table = array("q", map(_address, weight))
         bias = None if bias is None else bias.contiguous()
-        weights = (table.buffer_info()[0], strides[-2] * size, strides[-1] * size, first.shape[-2], _address(bias))
-        kernels = catalogue.products(self.isa, dtype, stored)
-        threads.run(self.loops.product, (kernels, *groups, *rows, *weights, *epilogue))
+        halves = epilogue.mode == ACTIVATE and epilogue.branches == 2 and not epilogue.interleaved
+        matrices = describe(self.isa, weight, bias, dtype, halves)
+        threads.run(self.loops.product, (matrices.kernels, *groups, *rows, *matrices.fields, *epilogue))
 
     def _outer(self, groups: Fields, left: _Rows, right: _Rows, dtype: torch.dtype) -> Tensor:
         offsets, experts, _ = groups
@@ -175,17 +169,3 @@ class Cpu(Reference):
         kernels = catalogue.products(self.isa, left.matrix.dtype, dtype)
         threads.run(self.loops.outer, (kernels, *groups, *left.fields, *right.fields, out.data_ptr(), mostly_idle))
         return out
-
-
-def _address(tensor: Tensor | None) -> int:
-    if tensor is None:
-        return 0
-    address = tensor.data_ptr()
-    if address == tensor.storage_offset() * tensor.dtype.itemsize:
-        raise ValueError(f"a tensor of shape {list(tensor.shape)} has no memory: it was freed, or sharded away")
-    return address
-
-
-@lru_cache(4096)
-def _even_table(first: int, step: int, count: int) -> array:
-    return array("q", (first + step * index for index in range(count)))

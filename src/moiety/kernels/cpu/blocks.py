@@ -17,6 +17,7 @@ from moiety.kernels.cpu.intrinsics import (
     viewer,
 )
 from moiety.kernels.cpu.layout import (
+    AS_INTEGERS,
     DIRECT,
     DOT,
     DOT_COLUMNS,
@@ -55,6 +56,12 @@ def form_of(weights: Any, kernels: Any, inner: int, piece: Any) -> int:
 def block_shape(weights: Any, kernels: Any, inner: int, piece: Any) -> tuple[int, int]:
     """(columns, inner). Blocks are long in the direction in which the weights are stored."""
     columns, form = piece.stop_column - piece.first_column, form_of(weights, kernels, inner, piece)
+    if weights.frozen.reading == AS_INTEGERS:
+        # Either way a block is one run of memory: whole panels, or a part of one.
+        if piece.rows <= TILE_ROWS:
+            return even_cut(columns, 1024, GRANULE), inner
+        length = even_cut(inner, kernels.block_bytes // GRANULE, weights.frozen.block_columns)
+        return even_cut(columns, min(kernels.block_bytes // length // GRANULE * GRANULE, 1024), GRANULE), length
     if form == DOT:
         # Long runs of weights stream best, but the more rows there are, the less of each stays in L1.
         longest = inner if piece.expert_rows <= 4 else (1024 if piece.expert_rows <= 10 else 512) * kernels.depth

@@ -5,13 +5,13 @@ from functools import cache, partial
 import numpy as np
 
 from moiety.kernels.activation import Activation, from_key
-from moiety.kernels.cpu import compiler, epilogues, packing, tiles
+from moiety.kernels.cpu import compiler, epilogues, expansion, integers, packing, tiles
 from moiety.kernels.cpu.compiler import Writers
 from moiety.kernels.cpu.formats import Format
 from moiety.kernels.cpu.isa import InstructionSet
-from moiety.kernels.cpu.layout import TILE_ROWS, Kernels
+from moiety.kernels.cpu.layout import TILE_ROWS, Decoders, Kernels
+from moiety.kernels.encodings import INT4, INT8, RUN_BYTES
 
-_TABLES = ("tile", "direct", "dot", "outer")
 _tables: list[np.ndarray] = []  # jobs hold only their addresses
 
 
@@ -47,7 +47,7 @@ def products(isa: InstructionSet, row_dtype: object, weight_dtype: object) -> in
     """The address of a `Kernels` record."""
     weights, rows = Format.of(isa, weight_dtype, row_dtype), Format.of(isa, row_dtype, row_dtype)
     code = compiler.load(isa, weights, product_writers(weights))
-    tables = {kind: _keep([code.pop(f"{kind}{h}", 0) for h in range(TILE_ROWS + 1)]) for kind in _TABLES}
+    tables = _tables_of(code, "tile", "direct", "dot", "outer")
     widened = weights.size == 2 and weights.depth == 1  # streaming would widen the weights again for each tile
     kernels = Kernels(
         lanes=isa.lanes,
@@ -68,10 +68,49 @@ def products(isa: InstructionSet, row_dtype: object, weight_dtype: object) -> in
     return _keep(list(kernels))
 
 
+def decoder_writers(rows: Format, encoding: int, stored: str) -> Writers:
+    if encoding not in (INT8, INT4):
+        return {"expand": partial(expansion.expand_row, rows=rows, encoding=encoding, stored=stored)}
+    isa = rows.isa
+    return {
+        "expand": partial(expansion.expand_integers, rows=rows, encoding=encoding),
+        "round_row": partial(integers.round_row, rows=rows),
+        "unpack": partial(integers.unpack, isa=isa),
+        **{
+            f"stream{height}": partial(integers.tile, isa=isa, encoding=encoding, height=height, streams=True)
+            for height in range(1, integers.stream_rows(isa, encoding) + 1)
+        },
+        **{
+            f"tile{height}": partial(integers.tile, isa=isa, encoding=INT8, height=height, streams=False)
+            for height in range(1, TILE_ROWS + 1)
+        },
+    }
+
+
+@cache
+def decoders(isa: InstructionSet, row_dtype: object, encoding: int, stored_dtype: object) -> int:
+    """The address of a `Decoders` record."""
+    rows, stored = Format.of(isa, row_dtype, row_dtype), Format.of(isa, stored_dtype, row_dtype).dtype
+    code = compiler.load(isa, (rows, encoding, stored), decoder_writers(rows, encoding, stored))
+    if encoding in (INT8, INT4):
+        code |= _tables_of(code, "stream", "tile") | {
+            "run_bytes": RUN_BYTES[encoding],
+            "row_size": integers.row_size(isa),
+            "stream_rows": integers.stream_rows(isa, encoding),
+            "stream_limit": TILE_ROWS if encoding == INT8 else 3 * integers.stream_rows(isa, encoding),
+        }
+    return _keep(list(Decoders(encoding, **code)))
+
+
 @cache
 def activations(isa: InstructionSet, row_dtype: object, key: str) -> dict[str, int]:
     rows = Format.of(isa, row_dtype, row_dtype)
     return compiler.load(isa, (rows, key), activation_writers(rows, from_key(key)))
+
+
+def _tables_of(code: dict[str, int], *kinds: str) -> dict[str, int]:
+    """Takes the functions for each number of rows out of `code`."""
+    return {kind: _keep([code.pop(f"{kind}{h}", 0) for h in range(TILE_ROWS + 1)]) for kind in kinds}
 
 
 def _keep(values: list[int]) -> int:

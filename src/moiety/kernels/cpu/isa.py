@@ -15,18 +15,23 @@ class InstructionSet(NamedTuple):
     dot_rows: int  # rows that the dot form takes at once
     block_bytes: int  # packed weights; with the next block on its way in, they stay in L2
     bfloat16: bool = False  # multiplies pairs of bfloat16 in one instruction
+    bytes_dot: bool = False  # sums four products of bytes in one instruction
 
 
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+_VNNI = (*_AVX512, "avx512vnni")
 
 # Best first.
 INSTRUCTION_SETS = {
     isa.name: isa
     for isa in (
-        InstructionSet("avx512_bf16", "x86_64", (*_AVX512, "avx512bf16"), 16, 4, 6, 128 << 10, bfloat16=True),
+        InstructionSet("avx512_bf16", "x86_64", (*_VNNI, "avx512bf16"), 16, 4, 6, 128 << 10, True, True),
+        InstructionSet("avx512_vnni", "x86_64", _VNNI, 16, 4, 6, 128 << 10, bytes_dot=True),
         InstructionSet("avx512", "x86_64", _AVX512, 16, 4, 6, 128 << 10),
+        InstructionSet("avx2_vnni", "x86_64", (*_AVX2, "avxvnni"), 8, 2, 3, 64 << 10, bytes_dot=True),
         InstructionSet("avx2", "x86_64", _AVX2, 8, 2, 3, 64 << 10),
+        InstructionSet("neon_dot", "aarch64", ("neon", "dotprod"), 4, 4, 6, 64 << 10, bytes_dot=True),
         InstructionSet("neon", "aarch64", ("neon",), 4, 4, 6, 64 << 10),
     )
 }
@@ -40,9 +45,14 @@ def host_architecture() -> str:
 @cache
 def host_has(feature: str) -> bool:
     from llvmlite import binding  # 40 MB, which can wait until a model has loaded
+    from numpy._core._multiarray_umath import __cpu_features__
 
     # Every AArch64 processor has NEON, and LLVM cannot list the features of some.
-    return feature == "neon" or bool(binding.get_host_cpu_features().get(feature))
+    if feature == "neon":
+        return True
+    if feature == "dotprod":
+        return bool(__cpu_features__.get("ASIMDDP"))
+    return bool(binding.get_host_cpu_features().get(feature))
 
 
 def runnable() -> list[InstructionSet]:

@@ -45,6 +45,22 @@ class Kernels(NamedTuple):
     outer: int
 
 
+class Decoders(NamedTuple):
+    """The vector code for one encoding of frozen weights."""
+
+    encoding: int
+    expand: int
+    # The rest is for the integer encodings.
+    run_bytes: int = 0
+    row_size: int = 0  # of a staged number
+    stream_rows: int = 0
+    stream_limit: int = 0  # the most rows for which int4 is unpacked in registers, and not into the cache
+    round_row: int = 0
+    unpack: int = 0
+    stream: int = 0  # tables of functions, by number of rows
+    tile: int = 0
+
+
 class Rows(NamedTuple):
     """A matrix whose rows are contiguous."""
 
@@ -67,12 +83,29 @@ class Groups(NamedTuple):
     rows: int
 
 
+# How a product reads its weights: as they lie, by integer products, or expanded a block at a time.
+DIRECTLY, AS_INTEGERS, EXPANDED = range(3)
+
+
+class Frozen(NamedTuple):
+    reading: int = DIRECTLY
+    decoders: int = 0
+    pieces: int = 1  # of each expert, with an entry each in the table
+    piece_rows: int = 0
+    row_bytes: int = 0  # integers: of a panel
+    block_rows: int = 0  # that share a scale
+    block_columns: int = 0
+    scales: int = 0  # a table like that of the values
+    scale_row_bytes: int = 0
+
+
 class Matrices(NamedTuple):
     table: int  # int64 [experts]: the address of each expert's matrix
     out_stride: int
     in_stride: int
     columns: int  # the size of `out`
     bias: int  # [experts, columns], or 0
+    frozen: Frozen  # if EXPANDED, the strides tell only which way the matrix runs
 
 
 class Epilogue(NamedTuple):
@@ -160,6 +193,7 @@ class Schedule(NamedTuple):
     # Where each buffer starts in a thread's scratch memory.
     rows: int
     packed: int
+    expanded: int
     edge: int
     sums: int
     totals: int

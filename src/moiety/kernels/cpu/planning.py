@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from moiety.kernels.cpu.blocks import EDGE_BYTES, PACKED_BYTES, block_shape
+from moiety.kernels.cpu.blocks import EDGE_BYTES, PACKED_BYTES, block_shape, form_of
+from moiety.kernels.cpu.frozen_blocks import expanded_bytes, rounded_offset
 from moiety.kernels.cpu.intrinsics import ceil_div, even_cut, int64s, jit, padded, round_up
-from moiety.kernels.cpu.layout import ACTIVATE, COMBINE, GRANULE, LINE
+from moiety.kernels.cpu.layout import ACTIVATE, AS_INTEGERS, COMBINE, EXPANDED, GRANULE, LINE
 from moiety.kernels.cpu.schedule import (
     SMALLEST_TASK,
     add_piece,
@@ -119,20 +120,25 @@ def is_staged(job: Any, kernels: Any) -> bool:
     """Whether a piece's rows are copied first. Short ones that are words already, and in order, are read in place."""
     source = job.source
     in_words = kernels.row_size * kernels.depth == 4 and source.width % kernels.depth == 0
-    return source.tokens != 0 or not in_words or source.stride > 2048
+    return source.tokens != 0 or not in_words or source.stride > 2048 or job.weights.frozen.reading == AS_INTEGERS
 
 
 @jit
 def staged_stride(job: Any, kernels: Any) -> int:
+    if job.weights.frozen.reading == AS_INTEGERS:
+        return padded(rounded_offset(job.weights.frozen, job.source.width))
     return padded(job.source.width * 4 // kernels.depth + 2)
 
 
 @jit
 def _plan_scratch(job: Any, kernels: Any, schedule: Any) -> None:
-    most_rows = sums_bytes = totals_bytes = 0
+    most_rows = sums_bytes = totals_bytes = expanded = 0
     for index in range(schedule.piece_count):
         piece = piece_at(schedule, index)
-        width = block_shape(job.weights, kernels, job.source.width, piece)[0]
+        width, length = block_shape(job.weights, kernels, job.source.width, piece)
+        if job.weights.frozen.reading == EXPANDED:
+            form = form_of(job.weights, kernels, job.source.width, piece)
+            expanded = max(expanded, expanded_bytes(job.weights, kernels, form, width, length))
         most_rows, sums_bytes = (
             max(most_rows, piece.rows),
             max(sums_bytes, piece.rows * padded(4 * width * halves_of(job))),
@@ -144,7 +150,8 @@ def _plan_scratch(job: Any, kernels: Any, schedule: Any) -> None:
             totals_bytes = max(totals_bytes, size)
     schedule.edge = LINE
     schedule.packed = schedule.edge + EDGE_BYTES
-    schedule.rows = schedule.packed + PACKED_BYTES
+    schedule.expanded = schedule.packed + PACKED_BYTES
+    schedule.rows = schedule.expanded + expanded
     schedule.sums = schedule.rows + most_rows * staged_stride(job, kernels)
     schedule.totals = schedule.sums + sums_bytes
     schedule.scratch_bytes = schedule.totals + totals_bytes

@@ -3,8 +3,20 @@
 from typing import Any
 
 from moiety.kernels.cpu.blocks import block_shape, dot_block, form_of, tile_block
+from moiety.kernels.cpu.frozen_blocks import expanded_block, integer_block, integer_offset, round_row, rounded_offset
 from moiety.kernels.cpu.intrinsics import call, ceil_div, clear, float32s, int64s, jit, padded, take_ticket, viewer
-from moiety.kernels.cpu.layout import ACTIVATE, BAD_OFFSETS, COMBINE, DIRECT, DOT, GRANULE, STORE, ProductJob
+from moiety.kernels.cpu.layout import (
+    ACTIVATE,
+    AS_INTEGERS,
+    BAD_OFFSETS,
+    COMBINE,
+    DIRECT,
+    DOT,
+    EXPANDED,
+    GRANULE,
+    STORE,
+    ProductJob,
+)
 from moiety.kernels.cpu.planning import halves_of, is_staged, plan_product, staged_stride
 from moiety.kernels.cpu.schedule import (
     as_kernels,
@@ -59,8 +71,13 @@ def work_on_product(workspace: int) -> None:
             if piece.first_row != staged_row and is_staged(job, kernels):
                 staged_row = piece.first_row
                 for row in range(piece.rows):
-                    source = row_address(job.source, staged_row + row)
-                    call(kernels.copy_row, (source, job.source.width, scratch + schedule.rows + row * stride))
+                    source, target = row_address(job.source, staged_row + row), scratch + schedule.rows + row * stride
+                    if job.weights.frozen.reading == AS_INTEGERS:
+                        round_row(
+                            job.weights.frozen, kernels, source, job.source.width, target, scratch + schedule.edge
+                        )
+                    else:
+                        call(kernels.copy_row, (source, job.source.width, target))
             block = _run_block(job, schedule, scratch, task, block)
         if combining:
             for token in range(task.first_token, task.stop_token):
@@ -97,9 +114,14 @@ def _weights_of(job: Any, schedule: Any, task: Any, block: Block) -> tuple[int, 
     if index >= task.stop_piece:
         return 0, 1, 1
     piece, weights = piece_at(schedule, index), job.weights
-    offset = (half * weights.columns // 2 + column) * weights.out_stride + depth * weights.in_stride
     columns, inner = min(width, piece.stop_column - column), min(length, job.source.width - depth)
-    return int64s(weights.table)[piece.expert] + offset, columns, inner
+    frozen, first = weights.frozen, half * weights.columns // 2 + column
+    if frozen.reading == EXPANDED:
+        return 0, columns, inner
+    if frozen.reading == AS_INTEGERS:
+        return int64s(weights.table)[piece.expert] + integer_offset(frozen, first, depth), columns, inner
+    entry, first = (2 * piece.expert + half, column) if frozen.pieces == 2 else (piece.expert, first)
+    return int64s(weights.table)[entry] + first * weights.out_stride + depth * weights.in_stride, columns, inner
 
 
 @jit
@@ -114,12 +136,18 @@ def _run_block(job: Any, schedule: Any, scratch: int, task: Any, block: Block) -
     else:
         start, stride = row_address(job.source, piece.first_row), job.source.stride
     sums = scratch + schedule.sums + 4 * width * half
-    operands = (start + depth * 4 // kernels.depth, stride, piece.rows, sums, padded(4 * width * halves))
+    frozen, buffers = job.weights.frozen, (scratch, scratch + schedule.packed, scratch + schedule.edge)
+    start += rounded_offset(frozen, depth) if frozen.reading == AS_INTEGERS else depth * 4 // kernels.depth
+    operands = (start, stride, piece.rows, sums, padded(4 * width * halves))
     form = form_of(job.weights, kernels, job.source.width, piece)
-    if form == DOT:
+    if frozen.reading == AS_INTEGERS:
+        integer_block(frozen, operands, weights, ahead, depth, buffers)
+    elif frozen.reading == EXPANDED:
+        corner = (piece.expert, half * job.weights.columns // 2 + column, depth)
+        expanded_block(job.weights, kernels, operands, corner, weights, form, buffers, scratch + schedule.expanded)
+    elif form == DOT:
         dot_block(job.weights, kernels, operands, weights, ahead[0], depth, scratch)
     else:
-        buffers = (scratch, scratch + schedule.packed, scratch + schedule.edge)
         tile_block(job.weights, kernels, operands, weights, ahead, form == DIRECT, depth, buffers)
     if following[2] == following[3] == 0:
         _finish(job, schedule, scratch, task, piece, column, weights[1], width)

@@ -25,7 +25,7 @@ def _vector_bytes(weights: Format) -> int:
     return weights.isa.lanes * weights.depth * weights.size
 
 
-class _Prefetcher:
+class Prefetcher:
     """A `Cursor`, held in registers. Prefetching never faults, so it may run past the weights."""
 
     def __init__(self, cursor: Value, count: int, level: int) -> None:
@@ -76,7 +76,7 @@ def tile(
     panel_bytes = 4 * lanes * vectors
     starts = [rows + (4 * row if kind == "outer" else row_stride * row) for row in range(height)]
     row_step = panel_bytes if kind == "outer" else 4
-    ahead = _Prefetcher(cursor, direct_prefetches(weights) if kind == "direct" else PREFETCHES, level=2)
+    ahead = Prefetcher(cursor, direct_prefetches(weights) if kind == "direct" else PREFETCHES, level=2)
 
     with emit.loop(0, panels) as panel:
         columns = Variable(source + panel * (lanes * vectors * weights.size if kind == "direct" else source_stride))
@@ -135,7 +135,7 @@ def dot(
     lanes, depth = weights.isa.lanes, weights.depth
     span = lanes * depth
     starts = [rows + row_stride * row for row in range(height)]
-    ahead = _Prefetcher(cursor, dot_prefetches(weights), level=1)
+    ahead = Prefetcher(cursor, dot_prefetches(weights), level=1)
 
     with emit.loop(0, columns, DOT_COLUMNS) as column:
         # Past the last column, compute that one again; the sums have room for it.

@@ -16,8 +16,8 @@ from moiety.kernels.selection.plain import LARGEST_INPUT
 _LOWEST = np.iinfo(np.int64).min
 
 
-def _compiled(function: Callable[..., Any]) -> Any:
-    loop = njit(nogil=True, fastmath={"reassoc", "contract"})(function)
+def compiled(function: Callable[..., Any]) -> Any:
+    loop = njit(nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})(function)
     with suppress(RuntimeError):  # no folder is writable, so each process compiles for itself
         loop.enable_caching()
     return loop
@@ -64,7 +64,7 @@ def _softmax(values: Any, out: Any) -> None:
         out[i] /= total
 
 
-@_compiled
+@compiled
 def widen(source: int, is_bfloat16: bool, target: int, size: int, seed: int, jitter: float) -> None:
     """Copy to float32, times noise that depends only on the seed and the position."""
     out = carray(_pointer(target), size, np.float32)
@@ -82,7 +82,7 @@ def widen(source: int, is_bfloat16: bool, target: int, size: int, seed: int, jit
         out[i] = value
 
 
-@_compiled
+@compiled
 def project(x: int, x_bfloat16: bool, weight: int, bfloat16: bool, target: int, tokens: int, outs: int, d: int) -> None:
     """For a few tokens, where widening the weight would cost more than the product."""
     rows = np.empty((tokens, d), np.float32)
@@ -101,7 +101,7 @@ def project(x: int, x_bfloat16: bool, weight: int, bfloat16: bool, target: int, 
             out[t, e] = total
 
 
-@_compiled
+@compiled
 def top_k(source: int, target: int, rows: int, width: int, k: int) -> None:
     values, out = _floats(source, rows, width), carray(_pointer(target), (rows, k), np.int64)
     keys = np.empty(width, np.int64)
@@ -117,7 +117,7 @@ def top_k(source: int, target: int, rows: int, width: int, k: int) -> None:
             out[row, choice], previous = -best & 0xFFFFFFFF, best
 
 
-@_compiled
+@compiled
 def softmax_top_k(
     x: int,
     x_bfloat16: bool,
@@ -145,7 +145,7 @@ def softmax_top_k(
             _softmax(gates[t], gates[t])
 
 
-@_compiled
+@compiled
 def best_in_rows(source: int, target: int, rows: int, width: int, count: int) -> None:
     values, out = _floats(source, rows, width), carray(_pointer(target), (rows, width), np.bool_)
     keys = np.empty(width, np.int32)
@@ -169,7 +169,7 @@ def best_in_rows(source: int, target: int, rows: int, width: int, count: int) ->
                 out[row, i], ties = True, ties - 1
 
 
-@_compiled
+@compiled
 def admit(source: int, space: int, ranking: int, target: int, tokens: int, k: int, experts: int) -> None:
     """`ranking` is 0 when overflow is dropped."""
     ids, out = carray(_pointer(source), (tokens, k), np.int64), carray(_pointer(target), (tokens, k), np.int64)
@@ -201,7 +201,7 @@ def admit(source: int, space: int, ranking: int, target: int, tokens: int, k: in
             out[t, slot] = expert
 
 
-@_compiled
+@compiled
 def tally(target: int, bins: int, source: int, size: int) -> None:
     totals = carray(_pointer(target), bins, np.int64)
     for index in carray(_pointer(source), size, np.int64):

@@ -1,0 +1,66 @@
+"""Rotary position embedding without gradients, on the CPU, in one pass and with the bits of torch's operators."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from moiety.kernels.cpu.emitter import Emitter, Value
+from moiety.kernels.cpu.formats import Format
+from moiety.kernels.rowwise import RowKernel, format_of, rounded
+
+
+def reference(x: Tensor, cos: Tensor, sin: Tensor, half: int) -> Tensor:
+    first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
+    cos, sin = cos[:, None], sin[:, None]
+    turned = first * cos[..., :half] - second * sin[..., :half], second * cos[..., -half:] + first * sin[..., -half:]
+    return torch.cat([*turned, rest], -1)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, half: int, out: Tensor) -> Tensor:
+    """Turns column i with column `half` + i. All tensors are plain, of one tuned dtype, and have contiguous last axes.
+
+    x and out are [batch, heads, positions, width]; cos and sin are [batch or 1, positions, half or 2 * half].
+    """
+    (batch, heads, positions, width), size = x.shape, x.itemsize
+    cos, sin = cos.contiguous(), sin.contiguous()
+    integers = [heads, positions, len(cos) * positions, cos.data_ptr(), sin.data_ptr()]
+    for tensor in (x, out):
+        integers += tensor.data_ptr(), *(stride * size for stride in tensor.stride()[:3])
+    _kernel(format_of(x.dtype), width, half, cos.shape[2])(batch * positions, heads * width * size, *integers)
+    return out
+
+
+@cache
+def _kernel(numbers: Format, *sizes: int) -> RowKernel:
+    return RowKernel(turn, 13, numbers, sizes=sizes)
+
+
+def turn(
+    emit: Emitter,
+    token: Value,
+    heads: Value,
+    positions: Value,
+    angle_rows: Value,
+    cos: Value,
+    sin: Value,
+    *places: Value,
+    numbers: Format,
+    sizes: tuple[int, ...],
+) -> None:
+    """`places` holds the address and three strides of x, and then those of the result."""
+    (width, half, angles), size, lanes = sizes, numbers.size, numbers.isa.lanes
+    batch = token / positions
+    position = token - batch * positions
+    cos, sin = (table + token.where(token < angle_rows, position) * (angles * size) for table in (cos, sin))
+    with emit.loop(0, heads) as head:
+        x, out = (at + batch * b + head * h + position * p for at, b, h, p in (places[:4], places[4:]))
+        for column in range(0, half, lanes):
+            count = min(lanes, half - column)
+            first, second = (numbers.load(x + (column + shift) * size, count) for shift in (0, half))
+            for shift, own, other in ((0, first, second * -1), (half, second, first)):
+                c, s = (numbers.load(table + (column + shift) % angles * size, count) for table in (cos, sin))
+                y = rounded(numbers, own * c) + rounded(numbers, other * s)
+                (out + (column + shift) * size).store(numbers.narrow(y))
+        for column in range(2 * half, width, lanes):
+            (out + column * size).store(numbers.narrow(numbers.load(x + column * size, min(lanes, width - column))))

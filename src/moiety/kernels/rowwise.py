@@ -1,0 +1,65 @@
+"""Runs generated vector code on each row of a tensor, on torch's OpenMP team."""
+
+import ctypes
+import hashlib
+import inspect
+from array import array
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from moiety.kernels.cpu.emitter import I64, Emitter, Value
+from moiety.kernels.cpu.formats import Format
+from moiety.kernels.cpu.isa import selected
+
+_TASK_BYTES = 64 << 10
+_Worker = ctypes.CFUNCTYPE(None, ctypes.c_int64)
+_Parallel = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
+
+
+def format_of(dtype: torch.dtype) -> Format:
+    isa = selected()
+    if isa is None:
+        raise ValueError("the CPU kernels need a processor with AVX2 or NEON")
+    return Format.of(isa, dtype, dtype)
+
+
+def rounded(numbers: Format, floats: Value) -> Value:
+    """As if stored and loaded again."""
+    return numbers.widen(numbers.narrow(floats))
+
+
+class RowKernel:
+    """Compiles `write(emit, row, *integers, numbers=numbers, **settings)`, for `count` integers."""
+
+    def __init__(self, write: Callable[..., None], count: int, numbers: Format, **settings: object) -> None:
+        from moiety.kernels.cpu import compiler, threads  # they import Numba, which a GPU user never needs
+
+        source = hashlib.sha256(b"".join(Path(file).read_bytes() for file in (__file__, inspect.getfile(write))))
+        description = (source.hexdigest(), write.__name__, numbers, settings)
+        writers = {"work": partial(_work, count=count, write=partial(write, numbers=numbers, **settings))}
+        self.address = compiler.load(numbers.isa, description, writers)["work"]
+        self.worker, self.threads = _Worker(self.address), threads
+
+    def __call__(self, rows: int, row_bytes: int, *integers: int) -> None:
+        step = -(-_TASK_BYTES // row_bytes)
+        job = array("q", (0, rows, step, *integers))
+        if rows > 2 * step and (parallel := self.threads._parallel):
+            _Parallel(parallel)(self.address, job.buffer_info()[0], torch.get_num_threads(), 0)
+        else:
+            self.worker(job.buffer_info()[0])
+
+
+def _work(emit: Emitter, job: Value, *, count: int, write: Callable[..., None]) -> None:
+    rows, step, *integers = ((job + 8 * (1 + field)).load(I64) for field in range(2 + count))
+    counter, builder = emit.builder.inttoptr(job.raw, I64.as_pointer()), emit.builder
+    claim, done = builder.append_basic_block(), builder.append_basic_block()
+    builder.branch(claim)
+    builder.position_at_end(claim)
+    first = Value(emit, builder.atomic_rmw("add", counter, step.raw, "monotonic"))
+    with emit.loop(first, (first + step).at_most(rows)) as row:
+        write(emit, row, *integers)
+    builder.cbranch((first + step < rows).raw, claim, done)
+    builder.position_at_end(done)
