@@ -40,7 +40,7 @@ def test_shards_and_the_class_that_saved_them(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ({"weights": "int8"}, "weights must be None"),
+        ({"weights": "int3"}, "weights must be None"),
         ({"dtype": torch.int8}, "dtype must be"),
         ({"dtype": "half precision"}, "dtype must be"),
         ({"device": "gpu"}, "device must be"),

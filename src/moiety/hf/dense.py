@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from moiety.hf import tuned
 from moiety.hf.swap import DENSE, ORIGINAL, Swapped
-from moiety.kernels import linear
+from moiety.kernels import FrozenWeight, linear
 
 # Where torch has instructions for the type, it is the faster below these: on outputs that leave most of a tile
 # empty, and on so few multiplications that the cost of the call decides.
@@ -19,12 +19,16 @@ class DenseLinear(Swapped):
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight
-        if weight.is_cpu and tuned.kernels_serve(input, weight) and _is_faster(input, weight, self.training):
+        if type(weight) is FrozenWeight or (
+            weight.is_cpu and tuned.kernels_serve(input, weight) and _is_faster(input, weight, self.training)
+        ):
             return linear(input, weight, self.bias)
         return nn.functional.linear(input, weight, self.bias)
 
     def path(self) -> str:
-        return DENSE if self.weight.is_cpu and tuned.kernels_serve(self.weight, self.weight) else ORIGINAL
+        weight = self.weight
+        served = type(weight) is FrozenWeight or (weight.is_cpu and tuned.kernels_serve(weight, weight))
+        return DENSE if served else ORIGINAL
 
 
 def _is_faster(x: Tensor, weight: Tensor, training: bool) -> bool:

@@ -17,6 +17,7 @@ from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHT
 from moiety.hf.acceleration import accelerate, check_experts
 from moiety.hf.adapting import BIASES
 from moiety.hf.memory import free_memory
+from moiety.hf.policy import quantize_model
 
 Source = str | os.PathLike[str]
 
@@ -35,9 +36,12 @@ def load(
     `weights=None` and `dtype=None` keep the checkpoint's own. `device="auto"` takes the GPU if the model fits it.
     A dense model (ValueError) and one too large (MemoryError) are refused before any weights are downloaded.
     """
+    if weights not in (None, "int8", "int4"):
+        raise ValueError(f"weights must be None, 'int8' or 'int4'; got {weights!r}")
+    model = Checkpoint(name_or_folder, dtype, device).load_model()
     if weights is not None:
-        raise ValueError(f"weights must be None, which keeps the checkpoint's own; got {weights!r}")
-    return Checkpoint(name_or_folder, dtype, device).load_model()
+        quantize_model(model, weights)
+    return model
 
 
 class Checkpoint:

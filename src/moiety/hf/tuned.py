@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from moiety.kernels import is_tuned
+from moiety.kernels import FrozenWeight, is_tuned
 
 _PLAIN_TENSORS = (nn.Parameter, Tensor)
 
@@ -22,7 +22,9 @@ def cpu_product_dtype(x: Tensor) -> torch.dtype:
 
 
 def kernels_serve(x: Tensor, weight: Tensor) -> bool:
-    """Whether tuned kernels can multiply these. Subclasses (sharded, quantised) bring their own arithmetic."""
+    """Whether the kernels should multiply these. Others' subclasses (sharded, quantised) bring their own arithmetic."""
+    if type(weight) is FrozenWeight:  # anything else would decode all of it, at every call
+        return True
     if type(weight) not in _PLAIN_TENSORS or type(x) not in _PLAIN_TENSORS:
         return False
     device, dtype = weight.device, weight.dtype
