@@ -1,13 +1,18 @@
 import copy
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.autograd import forward_ad
+from transformers import DynamicCache, StaticCache
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.models.gpt_oss import modeling_gpt_oss
 
-from moiety.hf import tuned
+from moiety.hf import attention, tuned
+from moiety.kernels.cpu import isa
 from tests.hf.tiny import TOKENS, assert_same_results, logits, twins
 from tests.kernels.problems import assert_near
 
@@ -16,7 +21,7 @@ NARROW = [torch.bfloat16, torch.float16]
 
 @settings(max_examples=150, derandomize=True, deadline=None)
 @given(
-    dtype=st.sampled_from(NARROW),
+    dtype=st.sampled_from([*NARROW, torch.float32]),
     emulated=st.booleans(),
     queries=st.sampled_from([1, 1, 3, 20]),
     kv_heads=st.sampled_from([1, 2, 4]),
@@ -61,12 +66,6 @@ def sdpa_queries(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("kv_heads", [2, 4])
-def test_a_decoding_step_never_has_a_single_narrow_row(sdpa_queries, kv_heads):
-    twins(num_key_value_heads=kv_heads)[0].bfloat16().generate(TOKENS, max_new_tokens=3, min_new_tokens=3)
-    assert sdpa_queries == [(torch.bfloat16, 11)] * 2 + [(torch.bfloat16, 2)] * 4
-
-
 @pytest.mark.parametrize(("emulated", "dtype"), [((), torch.bfloat16), (NARROW, torch.float32)])
 def test_training_is_widened_only_where_torch_emulates(monkeypatch, sdpa_queries, emulated, dtype):
     monkeypatch.setattr(tuned, "EMULATED", emulated)
@@ -97,13 +96,78 @@ def test_the_view_follows_the_config_of_its_own_model():
     assert [each.config.sliding_window for each in (model, other)] == [None, 5]
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(("length", "causal", "calls"), [(384, True, 6), (449, True, 8), (449, False, 1)])
-def test_a_short_prompt_is_attended_in_bands(sdpa_queries, dtype, length, causal, calls):
-    torch.manual_seed(0)
-    tensors = [torch.randn(2, heads, length, 8).to(dtype) for heads in (4, 2, 2)]
-    module = SimpleNamespace(training=False, num_key_value_groups=2, is_causal=causal)
-    actual, _ = ALL_ATTENTION_FUNCTIONS["moiety_sdpa"](module, *tensors, None, scaling=0.2)
-    assert len(sdpa_queries) == calls
-    expected, _ = ALL_ATTENTION_FUNCTIONS["sdpa"](module, *(t.double() for t in tensors), None, scaling=0.2)
-    assert_near(actual, expected, dtype)
+@pytest.fixture
+def kernel_calls(monkeypatch):
+    """The number of queries in each call of the kernels."""
+    seen, own = [], attention.attention
+    monkeypatch.setattr(attention, "attention", lambda query, *rest: seen.append(query.shape[2]) or own(query, *rest))
+    return seen
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "deepseek_v3", "gpt_oss"])
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+@pytest.mark.parametrize("cache", [None, "static"])
+@pytest.mark.parametrize("padding", [0, 4])
+def test_generation_runs_on_the_kernels(kernel_calls, family, cache, padding):
+    mask, results = (torch.arange(11) >= torch.tensor([[padding], [0]])).long(), []
+    for model in twins(family):
+        # The model itself, since `generate` may replay its steps.
+        memory = StaticCache(model.config, max_cache_len=20) if cache else DynamicCache(config=model.config)
+        with torch.no_grad():
+            parts = [(0, 7), (7, 10), (10, 11)]
+            steps = [model(TOKENS[:, a:b], attention_mask=mask[:, :b], past_key_values=memory) for a, b in parts]
+        results.append(torch.cat([step.logits for step in steps], 1))
+    assert kernel_calls == [7, 7, 3, 3, 1, 1]
+    assert_near(*results, torch.float32)
+
+
+def test_autocast_narrows_attention(kernel_calls):
+    tensors, module = torch.randn(3, 2, 4, 20, 8), SimpleNamespace(training=False)
+    with torch.autocast("cpu"):
+        actual, expected = (
+            ALL_ATTENTION_FUNCTIONS[name](module, *tensors, None)[0] for name in ("moiety_sdpa", "sdpa")
+        )
+    assert kernel_calls == [20] and actual.dtype == torch.bfloat16
+    assert_near(actual, expected, torch.bfloat16)
+
+
+@pytest.mark.parametrize("case", ["training", "gradient", "tangent", "dropout", "amx", "more queries than keys"])
+def test_other_calls_stay_torchs(kernel_calls, sdpa_queries, monkeypatch, case):
+    monkeypatch.setattr(isa, "has_amx", lambda: case == "amx")
+    query, key, value = torch.randn(3, 1, 2, 1024, 8, dtype=torch.bfloat16)
+    if case == "more queries than keys":
+        key, value = key[:, :, :9], value[:, :, :9]
+    module, dropout = SimpleNamespace(training=case == "training"), 0.1 * (case == "dropout")
+    with forward_ad.dual_level() if case == "tangent" else nullcontext():
+        value = value.clone().requires_grad_(case == "gradient")
+        ALL_ATTENTION_FUNCTIONS["moiety_sdpa"](module, query, key, value, None, dropout=dropout)
+    assert not kernel_calls and len(sdpa_queries) == 1
+
+
+@pytest.mark.parametrize("asker", ["option", "config", "hook"])
+def test_eager_attention_gives_its_weights_when_asked(kernel_calls, asker):
+    model, seen = twins("gpt_oss", num_hidden_layers=1)[0].requires_grad_(False), []
+    model(TOKENS, output_hidden_states=True)  # leaves transformers' own hooks behind
+    assert kernel_calls == [11]
+    model.config.output_attentions = asker == "config"
+    if asker == "hook":
+        model.model.layers[0].self_attn.register_forward_hook(lambda _, __, output: seen.append(output[1]))
+    output = model(TOKENS, **({"output_attentions": True} if asker == "option" else {}))
+    assert (seen or output.attentions)[0].shape == (2, 4, 11, 11)
+
+
+@pytest.mark.parametrize(("bias", "calls"), [(-torch.inf, 2), (-2.0, 0), (2.0, 0)])
+def test_an_additive_mask_may_do_more_than_hide(kernel_calls, bias, calls):
+    mask = torch.full((2, 1, 11, 11), bias).triu(1)
+    with torch.no_grad():
+        assert_near(*(model(TOKENS, attention_mask=mask).logits for model in twins("gpt_oss")), torch.float32)
+    assert len(kernel_calls) == calls
+
+
+def test_another_eager_formula_is_not_replaced(kernel_calls, monkeypatch):
+    own = modeling_gpt_oss.eager_attention_forward
+    monkeypatch.setattr(
+        modeling_gpt_oss, "eager_attention_forward", lambda m, q, *a, **k: own(m, q.clamp(-9, 9), *a, **k)
+    )
+    logits(twins("gpt_oss")[0].requires_grad_(False))
+    assert not kernel_calls

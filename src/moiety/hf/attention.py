@@ -1,4 +1,4 @@
-"""Steering attention around the slow cases of torch's CPU kernels.
+"""Attention on the CPU kernels where no gradient is needed, and elsewhere around the slow cases of torch's.
 
 transformers picks the function by a name in the config, which several models can share. So each attention module
 gets a view of the config that names our function, and the config itself stays as it is.
@@ -8,25 +8,33 @@ import inspect
 import sys
 from collections.abc import Callable
 from copy import deepcopy
-from functools import cache
+from functools import cache, partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from moiety.hf import tuned
+from moiety.kernels.attention import Settings, attention, fits, reference
+from moiety.kernels.cpu import isa
+from moiety.kernels.inference import is_inference
+
+Eager = Callable[..., Any] | None
 
 _NARROW = (torch.bfloat16, torch.float16)
+_BITS = {torch.bfloat16: torch.int16, torch.float16: torch.int16, torch.float32: torch.int32}
 # Below this many queries, widening the cached keys and values costs more than it saves.
 _MANY_QUERIES = 16
-# torch skips masked keys only in blocks of 512, so at these lengths it does up to twice the work of a causal mask.
-_BANDED_LENGTHS = range(384, 1024)
-_BAND = 64
+# From this many queries on, torch's bfloat16 attention has enough work to gain from AMX.
+_LONG_FOR_AMX = 1024
 # Options that transformers' own function ignores, or that ours take into account.
 _HARMLESS = frozenset(
-    {"scaling", "is_causal", "sliding_window", "position_ids", "cache_position", "use_cache", "output_router_logits"}
+    {"scaling", "is_causal", "sliding_window", "position_ids", "cache_position", "use_cache"}
+    | {"output_router_logits", "output_hidden_states", "return_dict", "num_items_in_batch"}
 )
 
 
@@ -85,73 +93,111 @@ def _wrappable(cls: type[nn.Module]) -> dict[str, str]:
 
 
 def _sdpa(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
-    """query is [batch, heads, queries, width]; key and value may have fewer heads.
-
-    In training, grad mode must not change the path: a reentrant checkpoint makes its first pass without gradients.
-    """
-    if query.is_cpu and (dtype := tuned.cpu_product_dtype(query)) in _NARROW:
+    """query is [batch, heads, queries, width]; key and value may have fewer heads."""
+    own = ALL_ATTENTION_FUNCTIONS["sdpa"]
+    if (y := _on_kernels(module, query, key, value, attention_mask, options)) is not None:
+        return y, None
+    if query.is_cpu and (dtype := tuned.cpu_product_dtype(query)) in tuned.EMULATED:
+        # In training, grad mode must not change the path: a reentrant checkpoint makes its first pass without it.
         many = module.training or query.requires_grad or query.shape[2] >= _MANY_QUERIES
-        if dtype in tuned.EMULATED and (many or dtype == torch.float16):
-            return _in_float32(_sdpa, module, query, key, value, attention_mask, options)
-        if query.shape[2] == 1 and _is_plain(query, key, attention_mask, options):
-            return _one_query(query, key, value, attention_mask, options.get("scaling")), None
-    if query.is_cpu and attention_mask is None and _is_short_prompt(module, query, key, value, options):
-        return _causal_in_bands(query, key, value, options.get("scaling")), None
-    return ALL_ATTENTION_FUNCTIONS["sdpa"](module, query, key, value, attention_mask, **options)
-
-
-def _is_plain(query: Tensor, key: Tensor, mask: Tensor | None, options: dict[str, Any]) -> bool:
-    """Whether the call asks for nothing but a scale and a mask that all heads share."""
-    for name, value in options.items():
-        if name not in _HARMLESS and value is not None and (isinstance(value, Tensor) or value):
-            return False
-    return query.shape[0] == key.shape[0] and (mask is None or mask.shape[1:] == (1, 1, key.shape[2]))
-
-
-def _is_short_prompt(module: Any, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> bool:
-    if torch.compiler.is_compiling() or query.shape[2] not in _BANDED_LENGTHS:
-        return False
-    causal = options.get("is_causal")
-    return (
-        (getattr(module, "is_causal", True) if causal is None else causal)
-        and query.shape[2:] == key.shape[2:] == value.shape[2:]
-        and not (module.training or query.requires_grad or key.requires_grad or value.requires_grad)
-        and _is_plain(query, key, None, options)
-    )
-
-
-def _causal_in_bands(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-    """Each band of queries meets only the keys up to its own end."""
-    length, bands = query.shape[2], []
-    future = query.new_full((_BAND, length + _BAND), -torch.inf).triu(length + 1)
-    for start in range(0, length, _BAND):
-        stop = min(start + _BAND, length)
-        mask = future[: stop - start, length - start : length - start + stop]
-        y = nn.functional.scaled_dot_product_attention(
-            query[:, :, start:stop], key[:, :, :stop], value[:, :, :stop], mask, scale=scale, enable_gqa=True
-        )
-        bands.append(y.transpose(1, 2))
-    return torch.cat(bands, 1).contiguous()
-
-
-def _one_query(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
-    """torch is seven times slower on one narrow row than on two, so the heads that share keys become rows."""
-    batch, heads, _, width = query.shape
-    sharing = heads // key.shape[1]
-    rows = query.reshape(batch, -1, sharing, width)
-    if sharing == 1:
-        rows = rows.repeat(1, 1, 2, 1)
-    y = nn.functional.scaled_dot_product_attention(rows, key, value, mask, scale=scale)
-    return (y[:, :, :1] if sharing == 1 else y).reshape(batch, 1, heads, -1).contiguous()
+        if many or dtype == torch.float16:
+            return _in_float32(own, module, query, key, value, attention_mask, options)
+    return own(module, query, key, value, attention_mask, **options)
 
 
 def _eager(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *more: Any, **options: Any
 ) -> Any:
     own = sys.modules[type(module).__module__].eager_attention_forward
-    if query.is_cpu and tuned.cpu_product_dtype(query) in tuned.EMULATED and not more:
-        return _in_float32(own, module, query, key, value, attention_mask, options)
+    if query.is_cpu and not more:
+        if (y := _on_kernels(module, query, key, value, attention_mask, options, own)) is not None:
+            return y, None
+        if tuned.cpu_product_dtype(query) in tuned.EMULATED:
+            return _in_float32(own, module, query, key, value, attention_mask, options)
     return own(module, query, key, value, attention_mask, *more, **options)
+
+
+def _on_kernels(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: dict[str, Any], eager: Eager = None
+) -> Tensor | None:
+    """None unless the kernels can serve the call."""
+    if module.training or not query.is_cpu or not is_inference((query, key, value, mask, options.get("s_aux"))):
+        return None
+    settings = settings_of(module, query, mask, options, eager)
+    if settings is None:
+        return None
+    queries, dtype = query.shape[2], tuned.cpu_product_dtype(query)
+    if eager is None and queries >= _LONG_FOR_AMX and dtype == torch.bfloat16 and isa.has_amx():
+        return None
+    if torch.is_autocast_enabled("cpu"):
+        query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+    if settings.causal and key.shape[2] != queries:  # the rest of a static cache is still empty
+        key, value = key[:, :, :queries], value[:, :, :queries]
+    if eager is not None and mask is not None and (mask := as_boolean(mask)) is None:
+        return None
+    if not fits(query, key, value, mask, settings.sinks) or (settings.causal and key.shape[2] < queries):
+        return None
+    return attention(query, key, value, mask, settings._replace(window=None))
+
+
+def settings_of(module: Any, query: Tensor, mask: Any, options: dict[str, Any], eager: Eager = None) -> Settings | None:
+    """What a call of "sdpa", or of a family's own `eager`, asks for. None if it asks for anything else.
+
+    Reads no tensor's values. The window is the one that the layer declares; the mask or the cache already applies it.
+    """
+    sinks, scale = options.get("s_aux") if eager else None, options.get("scaling")
+    if isinstance(scale, Tensor):
+        return None
+    for name, option in options.items():
+        if name not in _HARMLESS and option is not sinks and (isinstance(option, Tensor) or option):
+            return None
+    if eager is None:
+        causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
+        causal = bool(causal) and mask is None and query.shape[2] > 1
+    elif (
+        sinks is None
+        or sinks is not getattr(module, "sinks", None)
+        or _wants_weights(module)
+        or not _has_plain_sinks(eager)
+    ):
+        return None
+    else:
+        causal = False
+    return Settings(query.shape[3] ** -0.5 if scale is None else scale, sinks, options.get("sliding_window"), causal)
+
+
+def as_boolean(mask: Tensor) -> Tensor | None:
+    """True where an additive mask lets a key be seen. None if it does more than hide keys."""
+    if mask.dtype not in _BITS:
+        return None
+    # torch compares integers ten times faster. As integers, only -inf and NaN lie between the lowest float and zero.
+    bits, lowest = mask.view(_BITS[mask.dtype]), mask.new_full((), torch.finfo(mask.dtype).min).view(_BITS[mask.dtype])
+    least, most = bits.aminmax()
+    return bits.logical_not() if lowest <= least and most <= 0 else None
+
+
+def _wants_weights(module: Any) -> bool:
+    """transformers' own hooks stay on a module, and read the weights only when an option or the config says so."""
+    hooks = module._forward_hooks.values()
+    return module.config.output_attentions or any(getattr(h, "__name__", "") != "output_capturing_hook" for h in hooks)
+
+
+@cache
+def _has_plain_sinks(eager: Callable[..., Any]) -> bool:
+    """Whether a family's function is attention with sinks, and nothing more. Models with sinks have no "sdpa"."""
+    with _disable_current_modes(), torch.device("cpu"), torch.autocast("cpu", enabled=False):
+        draw = partial(torch.randn, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
+        query, key, value, sinks = draw(2, 4, 5, 8), draw(2, 2, 7, 8), draw(2, 2, 7, 8), draw(4)
+        query[0] *= 30  # past any cap on the scores
+        visible = draw(2, 1, 5, 7) > 0
+        visible[1, :, 0] = False
+        mask = torch.zeros_like(visible, dtype=torch.float32).masked_fill(~visible, torch.finfo(torch.float32).min)
+        module = SimpleNamespace(num_key_value_groups=2, training=False, sinks=sinks)
+        try:
+            y, _ = eager(module, query, key, value, mask, scaling=0.7, dropout=0.0, s_aux=sinks)
+            return torch.allclose(y, reference.attend(query, key, value, visible, Settings(0.7, sinks)), atol=1e-4)
+        except (AttributeError, RuntimeError, TypeError, ValueError):  # it reads or returns something else
+            return False
 
 
 def _in_float32(

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from moiety.kernels.cpu.emitter import Emitter, Value
 from moiety.kernels.cpu.formats import Format
+from moiety.kernels.cpu.layout import LINE
 from moiety.kernels.rowwise import RowKernel, format_of, rounded
 
 
@@ -55,6 +56,8 @@ def turn(
     cos, sin = (table + token.where(token < angle_rows, position) * (angles * size) for table in (cos, sin))
     with emit.loop(0, heads) as head:
         x, out = (at + batch * b + head * h + position * p for at, b, h, p in (places[:4], places[4:]))
+        for offset in range(0, width * size, LINE):
+            (x + places[3] * 2 + offset).prefetch(1)  # two positions on
         for column in range(0, half, lanes):
             count = min(lanes, half - column)
             first, second = (numbers.load(x + (column + shift) * size, count) for shift in (0, half))

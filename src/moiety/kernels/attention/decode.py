@@ -18,6 +18,8 @@ from moiety.kernels.cpu.tiles import sum_lanes
 _MOST_ROWS = 8
 _KEYS = 4  # that are scored at once
 
+Fetch = Callable[[Value, int], None]  # is told which step this is, and of how many
+
 
 class Decode:
     def __init__(self, shape: Shape) -> None:
@@ -55,20 +57,31 @@ class Decode:
         state: Value,
         visible: Value,
         scale: Value,
+        next_keys: Value,
+        next_values: Value,
     ) -> None:
-        """One block of `count` keys. Each pass fetches the same part of the block after it."""
-        self._score(emit, scratch, keys, key_stride, count)
-        self._weigh(emit, state, scratch, visible, self.shape.scale(scale))
-        self._add_values(emit, state, scratch, values, value_stride, count)
+        """One block of `count` keys. Each of its two products fetches half of the next block, at an even pace."""
+        shape = self.shape
+        ahead = [(next_keys, key_stride, shape.key_width), (next_values, value_stride, shape.value_width)]
 
-    def _score(self, emit: Emitter, scratch: Value, keys: Value, stride: Value, count: Value) -> None:
+        def fetch(half: int, step: Value, steps: int) -> None:
+            for start, stride, width in ahead:
+                lines = -(-width * shape.numbers.size // LINE)
+                first = (step + half * steps) * (BLOCK * lines) / (2 * steps)
+                for extra in range(-(-BLOCK * lines // (2 * steps))):
+                    key = (first + extra) / lines
+                    (start + key * stride + (first + extra - key * lines) * LINE).prefetch(1)
+
+        self._score(emit, scratch, keys, key_stride, count, partial(fetch, 0))
+        self._weigh(emit, state, scratch, visible, shape.scale(scale))
+        self._add_values(emit, state, scratch, values, value_stride, count, partial(fetch, 1))
+
+    def _score(self, emit: Emitter, scratch: Value, keys: Value, stride: Value, count: Value, fetch: Fetch) -> None:
         shape, tiles = self.shape, _parts(self.rows, self.accumulators // _KEYS)
-        lines = list(product(range(_KEYS), range(0, shape.key_width * shape.numbers.size, LINE)))
         with emit.loop(0, count, _KEYS) as first:
             starts = [keys + (first + key).at_most(count - 1) * stride for key in range(_KEYS)]
             for index, rows in enumerate(tiles):
-                for key, offset in lines[index :: len(tiles)]:
-                    (starts[key] + stride * BLOCK + offset).prefetch(2)
+                fetch(first / _KEYS * len(tiles) + index, BLOCK // _KEYS * len(tiles))
                 totals = {place: emit.zeros(self.lanes) for place in product(rows, range(_KEYS))}
                 for v in range(shape.key_vectors):
                     queries = {
@@ -108,19 +121,17 @@ class Decode:
                 (at + 4 * first // depth).store(weight if depth == 1 else shape.numbers.narrow(weight))
 
     def _add_values(
-        self, emit: Emitter, state: Value, scratch: Value, values: Value, stride: Value, count: Value
+        self, emit: Emitter, state: Value, scratch: Value, values: Value, stride: Value, count: Value, fetch: Fetch
     ) -> None:
         shape, lanes, depth = self.shape, self.lanes, self.shape.numbers.depth
         row_parts = _parts(self.rows, 4)
         tiles = list(product(_parts(shape.value_vectors, self.accumulators // len(row_parts[0])), row_parts))
-        lines = list(product(range(depth), range(0, shape.value_width * shape.numbers.size, LINE)))
         for index, (vectors, rows) in enumerate(tiles):
             homes = {(r, v): state + (r * self.row_bytes + (2 + v) * self.vector) for r, v in product(rows, vectors)}
             totals = {place: Variable(emit.zeros(lanes)) for place in homes}
             with emit.loop(0, count, depth) as first:
                 starts = [values + (first + key).at_most(count - 1) * stride for key in range(depth)]
-                for key, offset in lines[index :: len(tiles)]:
-                    (starts[key] + stride * BLOCK + offset).prefetch(2)
+                fetch((first + index * BLOCK) / depth, BLOCK // depth * len(tiles))
                 at = scratch + first * (4 // depth) + self.scores
                 weights = {row: (at + row * 4 * BLOCK).broadcast(lanes) for row in rows}
                 for v in vectors:

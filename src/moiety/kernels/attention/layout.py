@@ -5,7 +5,7 @@ from typing import NamedTuple
 from moiety.kernels.cpu.layout import Team
 
 BLOCK = 64  # keys that are attended at once; a word has one bit for each
-CHUNK = 8 * BLOCK  # the decode form cuts a context into parts this long, whatever the number of threads
+CHUNK = 8 * BLOCK  # the decode form cuts a context into parts up to this long, whatever the number of threads
 
 
 class Kernels(NamedTuple):

@@ -13,6 +13,7 @@ from moiety.kernels.cpu.intrinsics import (
     call,
     ceil_div,
     clear,
+    even_cut,
     int32s,
     int64s,
     jit,
@@ -26,7 +27,8 @@ as_job, as_kernels, as_plan, as_row = map(viewer, (AttentionJob, Kernels, Plan, 
 int8s = _pointer_maker(types.int8)
 PLAN_BYTES, ROW_BYTES = 8 * len(Plan._fields), 8 * len(Row._fields)
 
-SMALLEST_SHARED = 300_000  # rows times bytes of keys and values; a second thread takes longer to start than less does
+SMALLEST_SHARED = 1 << 18  # rows times bytes of keys and values; a second thread takes longer to start than less does
+MOST_CHUNKS = 16  # in a task. Each is fetched during the one before, so a task starts slowly
 PANELS_BYTES = 256 << 10  # the states of a task stay in L2
 
 
@@ -35,9 +37,8 @@ def start_decode(address: int, worker: int) -> int:
     kernels, plan = as_kernels(job.kernels), as_plan(job.team.workspace)
     groups, chunks = job.batch * job.key_heads * job.queries * (kernels.sharing // kernels.rows), _chunks(job)
     threads = _threads(job)
-    # A task's chunks follow each other in memory, so each is fetched during the one before.
     plan.pieces = groups * chunks
-    plan.task_size = max(plan.pieces // (8 * threads), 1) if threads > 1 else plan.pieces
+    plan.task_size = even_cut(ceil_div(plan.pieces, threads), MOST_CHUNKS, 1)
     plan.task_count = ceil_div(plan.pieces, plan.task_size)
     shared = groups * (LINE + chunks * kernels.state_bytes) if chunks > 1 else 0
     needed = _lay_out(job, address, threads, shared, kernels.state_bytes + kernels.scratch_bytes)
@@ -62,25 +63,36 @@ def work_on_decode(workspace: int) -> None:
 @jit
 def _decode_chunk(job: Any, plan: Any, scratch: int, piece: int) -> None:
     kernels, chunks = as_kernels(job.kernels), _chunks(job)
-    # Rows that share a chunk of keys come one after the other, and find it in the cache.
-    sharers = job.queries * kernels.sharing // kernels.rows
-    pair, chunk, sharer = piece // sharers // chunks, piece // sharers % chunks, piece % sharers
-    batch, key_head = divmod(pair, job.key_heads)
-    position, head = divmod(sharer * kernels.rows, kernels.sharing)
+    group, chunk, batch, key_head, start, stop = _locate(job, piece)
+    _, _, next_batch, next_head, next_start, _ = _locate(job, piece + 1)
+    position, head = divmod(group * kernels.rows % (job.queries * kernels.sharing), kernels.sharing)
     head += key_head * kernels.sharing
-    counter = plan.shared + (pair * sharers + sharer) * (LINE + chunks * kernels.state_bytes)
+    counter = plan.shared + group * (LINE + chunks * kernels.state_bytes)
     states = counter + LINE if chunks > 1 else scratch + kernels.scratch_bytes
     state = states + chunk * kernels.state_bytes
 
     call(kernels.begin, (state, scratch, _at(job.query, batch, head, position), job.query.head_stride))
-    start = _reach(job, 0)[0] + chunk * CHUNK
-    for first in range(start, min(start + CHUNK, job.keys), BLOCK):
+    for first in range(start, stop, BLOCK):
         visible = _visible(job, batch, position, first)
         if visible:
-            block = _block(job, scratch, batch, key_head, first, _bit_length(visible))
-            call(kernels.attend, block + (state, visible, job.scale))  # noqa: RUF005 - Numba cannot unpack
+            b, h, key = (
+                (batch, key_head, first + BLOCK) if first + BLOCK < stop else (next_batch, next_head, next_start)
+            )
+            rest = (state, visible, job.scale, _at(job.key, b, h, key), _at(job.value, b, h, key))
+            call(kernels.attend, _block(job, scratch, batch, key_head, first, _bit_length(visible)) + rest)
     if chunks == 1 or _count_finished(counter) == chunks - 1:
         call(kernels.finish, (states, chunks, job.sinks + head * kernels.sink_bytes, _out(job, batch, head, position)))
+
+
+@jit
+def _locate(job: Any, piece: int) -> tuple[int, int, int, int, int, int]:
+    """(group of rows, chunk, batch, key head, first key, stop). Groups that share a chunk find it in the cache."""
+    kernels, chunks, earliest = as_kernels(job.kernels), _chunks(job), _reach(job, 0)[0]
+    sharers, length = job.queries * kernels.sharing // kernels.rows, even_cut(job.keys - earliest, CHUNK, BLOCK)
+    pair, chunk = divmod(piece // sharers, chunks)
+    batch, key_head = divmod(pair, job.key_heads)
+    start = earliest + chunk * length
+    return pair * sharers + piece % sharers, chunk, batch, key_head, start, min(start + length, job.keys)
 
 
 @jit

@@ -1,0 +1,101 @@
+"""Rotary position embedding on the CPU kernel, for prompts.
+
+An attention layer calls a function of its family's module. So that no other model is affected, the layer runs its own
+code with a copy of that module's names, in which the function is ours.
+"""
+
+import inspect
+from collections.abc import Callable
+from functools import cache, partial
+from itertools import product
+from types import CellType, FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from moiety.hf.swap import Swapped, swap
+from moiety.kernels import is_tuned
+from moiety.kernels.cpu.memory import allocate
+from moiety.kernels.inference import is_inference
+from moiety.kernels.rotary import reference, rotate
+
+_NAME = "apply_rotary_pos_emb"
+
+
+class FusedRotary(Swapped):
+    def forward(self, *arguments: Any, **options: Any) -> Any:
+        own: Any = super().forward
+        x = arguments[0] if arguments else options.get("hidden_states")
+        if self.training or x is None or not is_inference((x,)) or not x.is_cpu:
+            return own(*arguments, **options)
+        return _rebound(own.__func__)(self, *arguments, **options)
+
+
+def fuse_rotary(module: nn.Module) -> None:
+    """Does nothing unless the module's own `forward` applies a rotary embedding."""
+    forward = inspect.unwrap(type(module).forward)
+    if forward.__module__.startswith("transformers.models.") and _NAME in forward.__code__.co_names:
+        swap(module, FusedRotary)
+
+
+def _rebound(function: Any) -> Any:
+    """A copy of a function, and of its decorators, that calls ours. Made for each call, so no later patch is missed."""
+    if not isinstance(function, FunctionType):
+        return function
+    names, cells = function.__globals__, function.__closure__ or ()
+    if inner := getattr(function, "__wrapped__", None):
+        cells = tuple(CellType(_rebound(inner)) if cell == CellType(inner) else cell for cell in cells)
+    elif _NAME in names:
+        names = names | {_NAME: partial(_apply, names[_NAME])}
+    copy = FunctionType(function.__code__, names, function.__name__, function.__defaults__, cells)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def _apply(own: Callable[..., Any], *tensors: Any, **options: Any) -> Any:
+    if not options and len(tensors) == 4 and is_inference(tensors) and _fit(*tensors):
+        query, key, cos, sin = tensors
+        if found := _recognise(own, query.dtype, query.shape[3], cos.shape[2]):
+            half, by_position = found
+            return tuple(rotate(x, cos, sin, half, _like(x, by_position)) for x in (query, key))
+    return own(*tensors, **options)
+
+
+def _fit(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> bool:
+    return (
+        all(tensor is not None and tensor.is_cpu and tensor.dtype == query.dtype for tensor in (query, key, cos, sin))
+        and is_tuned(query.device, query.dtype)
+        and (query.dim(), key.dim(), cos.dim()) == (4, 4, 3)
+        and all(x.numel() and x.stride(3) == 1 and x.stride(2) >= x.stride(1) * x.shape[1] for x in (query, key))
+        and (len(key), *key.shape[2:]) == (len(query), *query.shape[2:])
+        and cos.shape == sin.shape
+        and cos.shape[:2] in ((1, query.shape[2]), (len(query), query.shape[2]))
+    )
+
+
+def _like(x: Tensor, by_position: bool) -> Tensor:
+    """With the order in memory that the family's function gives, because the layer may take a view of it."""
+    if by_position:
+        return allocate(x.transpose(1, 2).shape, x.dtype).transpose(1, 2)
+    return allocate(x.shape, x.dtype)
+
+
+@cache
+def _recognise(own: Callable[..., Any], dtype: torch.dtype, width: int, angles: int) -> tuple[int, bool] | None:
+    """How far apart the columns of a pair are, and the results' order in memory. None unless every bit agrees."""
+    draw = partial(torch.randn, generator=torch.Generator().manual_seed(0), dtype=dtype, device="cpu")
+    inputs, (cos, sin) = [draw(2, 5, heads, width).transpose(1, 2) for heads in (6, 3)], draw(2, 2, 5, angles)
+    try:
+        results = own(*inputs, cos, sin)
+    except (IndexError, RuntimeError, TypeError, ValueError):  # it takes something else
+        return None
+    for half, by_position in product((angles / 2, angles), (False, True)):
+        if half % 1 == 0 and 0 < 2 * half <= width and isinstance(results, tuple) and len(results) == 2:
+            expected = [_like(x, by_position).copy_(reference(x, cos, sin, int(half))) for x in inputs]
+            if all(
+                a.dtype == b.dtype and a.stride() == b.stride() and a.equal(b)
+                for a, b in zip(results, expected, strict=True)
+            ):
+                return int(half), by_position
+    return None
