@@ -11,8 +11,10 @@ from transformers import DynamicCache, StaticCache
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.gpt_oss import modeling_gpt_oss
 
+import moiety
 from moiety.hf import attention, tuned
 from moiety.kernels.cpu import isa
+from tests.hf.families import whole_model
 from tests.hf.tiny import TOKENS, assert_same_results, logits, twins
 from tests.kernels.problems import assert_near
 
@@ -171,3 +173,11 @@ def test_another_eager_formula_is_not_replaced(kernel_calls, monkeypatch):
     )
     logits(twins("gpt_oss")[0].requires_grad_(False))
     assert not kernel_calls
+
+
+@torch.no_grad()
+def test_a_layer_that_builds_its_mask_by_name_sees_the_true_name():
+    family = pytest.importorskip("transformers.models.deepseek_v32.modeling_deepseek_v32")
+    inputs = {"input_ids": TOKENS, "attention_mask": (torch.arange(11) >= torch.tensor([[4], [0]])).long()}
+    original = whole_model(family.__name__, **inputs)
+    assert_near(moiety.accelerate(copy.deepcopy(original))(**inputs).logits, original(**inputs).logits, torch.float32)

@@ -5,6 +5,7 @@ gets a view of the config that names our function, and the config itself stays a
 """
 
 import inspect
+import re
 import sys
 from collections.abc import Callable
 from copy import deepcopy
@@ -31,6 +32,8 @@ _BITS = {torch.bfloat16: torch.int16, torch.float16: torch.int16, torch.float32:
 _MANY_QUERIES = 16
 # From this many queries on, torch's bfloat16 attention has enough work to gain from AMX.
 _LONG_FOR_AMX = 1024
+# A layer may compare the name itself, or hand its config to a function that builds another mask for each name.
+_BRANCHES_ON_NAME = re.compile(r'"sdpa"|"eager"|mask\w*\(\s*(config=)?self\.config[,)]')
 # Options that transformers' own function ignores, or that ours take into account.
 _HARMLESS = frozenset(
     {"scaling", "is_causal", "sliding_window", "position_ids", "cache_position", "use_cache"}
@@ -86,7 +89,7 @@ def _wrappable(cls: type[nn.Module]) -> dict[str, str]:
         source = inspect.getsource(forward)
     except OSError:
         return {}
-    if '"sdpa"' in source or '"eager"' in source:  # it branches on the name
+    if _BRANCHES_ON_NAME.search(source):
         return {}
     has_eager = "eager_attention_forward" in used and forward.__module__ == cls.__module__
     return {name: f"moiety_{name}" for name in (("sdpa", "eager") if has_eager else ("sdpa",))}

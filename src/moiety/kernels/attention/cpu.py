@@ -24,6 +24,7 @@ from moiety.kernels.cpu.isa import InstructionSet
 from moiety.kernels.cpu.loops import Program, _compile
 from moiety.kernels.cpu.memory import allocate
 
+_FEW_ROWS = 20  # up to here, reading the keys again for each position costs less than a panel's empty lanes
 _LOOPS = {Decode: (loops.start_decode, loops.work_on_decode), Prompt: (loops.start_prompt, loops.work_on_prompt)}
 _records: "list[array[int]]" = []  # jobs hold only their addresses
 
@@ -48,8 +49,7 @@ def describe(
     """The tensors must be checked, have contiguous last axes and no empty one, and outlive the job."""
     (batch, heads, queries, width), (_, key_heads, keys, value_width) = query.shape, value.shape
     (scale, sinks, window, causal), dtype, sharing = settings, query.dtype, heads // key_heads
-    # A panel that is less than half full costs more than reading the keys again for each position.
-    form = Decode if queries == 1 or queries * sharing <= 2 * isa.lanes else Prompt
+    form = Decode if queries == 1 or queries * sharing <= _FEW_ROWS else Prompt
     program, kernels = _compiled(form, isa, dtype, None if sinks is None else sinks.dtype, sharing, width, value_width)
     fields = [kernels, batch, key_heads, queries, keys]
     for tensor in (query, key, value):
