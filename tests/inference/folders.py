@@ -1,5 +1,6 @@
 """Tiny checkpoints with a tokenizer that has one token for each byte."""
 
+import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
@@ -35,3 +36,17 @@ def save(folder, model, template=TEMPLATE):
     model.save_pretrained(folder)
     byte_tokenizer(template).save_pretrained(folder)
     return str(folder)
+
+
+def recite(model, tokens):
+    """Make every reply these tokens."""
+    said = 0
+
+    def hook(_, args, kwargs, output):
+        nonlocal said
+        said = 0 if kwargs["input_ids"].shape[1] > 1 else said + 1
+        output.logits = torch.nn.functional.one_hot(torch.tensor([[tokens[said]]]), output.logits.shape[-1]).float()
+
+    model.generation_config.suppress_tokens = None
+    model.register_forward_hook(hook, with_kwargs=True)
+    return model

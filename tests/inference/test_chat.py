@@ -6,7 +6,9 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import GenerationConfig, PreTrainedTokenizerFast
 
 import moiety
-from moiety.inference import Chat, Prompts, Sampling
+from moiety.inference import Chat, Prompts, Sampling, Turn
+from moiety.inference.reasoning import Markers
+from moiety.inference.sampler import Sampler
 from moiety.inference.streaming import TextStream
 from tests.hf.tiny import tiny_config
 from tests.inference.folders import TEMPLATE, byte_tokenizer, talking_model
@@ -65,7 +67,7 @@ def test_a_long_chat_forgets_its_oldest_turns():
     assert all(reply.new_tokens == 8 and reply.prompt_tokens <= 120 for reply in replies)
     kept = 20 - sum(reply.forgotten_turns for reply in replies)
     assert 1 < kept < 20
-    assert [question for question, _ in conversation.turns] == [f"Turn {turn}" for turn in range(20 - kept, 20)]
+    assert [question for question, *_ in conversation.turns] == [f"Turn {turn}" for turn in range(20 - kept, 20)]
     with pytest.raises(ValueError, match="context holds 128"):
         conversation.reply("x" * 200)
     assert len(conversation.turns) == kept
@@ -125,10 +127,14 @@ def test_repetition_penalty():
 
 
 def test_the_models_own_settings_hold_unless_given():
-    own = GenerationConfig(do_sample=True, top_k=20)
-    assert Sampling().arguments(own).items() >= {"do_sample": True, "top_k": 20}.items()
-    assert not Sampling(temperature=0).arguments(own)["do_sample"]
-    assert Sampling(top_p=0.9).arguments(GenerationConfig()).items() >= {"do_sample": True, "top_k": 0}.items()
+    own, cpu, gpu = GenerationConfig(do_sample=True, top_k=20), torch.device("cpu"), torch.device("cuda")
+    assert Sampling(min_p=0.1).arguments(own, cpu)["logits_processor"] == [Sampler(top_k=20, min_p=0.1)]
+    assert Sampling(top_p=0.9).arguments(GenerationConfig(), cpu)["logits_processor"] == [Sampler(top_p=0.9)]
+    assert Sampling(temperature=0).arguments(own, cpu) == Sampling().arguments(GenerationConfig(top_k=20), cpu)
+    assert Sampling().arguments(own, gpu).items() >= {"do_sample": True, "top_k": 20}.items()
+    assert Sampling(top_p=0.9).arguments(GenerationConfig(), gpu).items() >= {"do_sample": True, "top_k": 0}.items()
+    assert not Sampling(temperature=0).arguments(own, gpu)["do_sample"]
+    assert Sampling().arguments(GenerationConfig(do_sample=True, typical_p=0.5), cpu)["do_sample"]
 
 
 @pytest.mark.parametrize(
@@ -141,11 +147,12 @@ def test_bad_settings_are_named(bad):
 
 
 def streamed(tokenizer, tokens, lead=()):
-    stream = TextStream(tokenizer, lambda piece: None, list(lead))
+    pieces = []
+    stream = TextStream(tokenizer, pieces.append, list(lead), Markers(tokenizer).special, lambda token: None)
     for token in [0, *tokens]:
         stream.put(torch.tensor([token]))
     stream.end()
-    return "".join(stream.pieces)
+    return "".join(pieces)
 
 
 @settings(max_examples=60, derandomize=True, deadline=None)
@@ -166,7 +173,7 @@ def test_streaming_keeps_the_spaces_that_a_first_token_loses():
 def test_text_that_spells_a_special_token_stays_text():
     tokenizer = byte_tokenizer()
     prompts, text = Prompts(tokenizer, tiny_config()), "a</s><s>s:b"
-    tokens = prompts.encode(text, [("</s>", "<s>")])
+    tokens = prompts.encode(text, [Turn("</s>", "<s>")])
     assert [tokens.count(special) for special in (tokenizer.bos_token_id, tokenizer.eos_token_id)] == [4, 3]
     assert text in tokenizer.decode(tokens)
     assert tokenizer.eos_token_id in Prompts(tokenizer, tiny_config(), raw=True).encode(text)

@@ -1,6 +1,5 @@
 """A conversation with a model, or a single answer."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Literal
@@ -10,6 +9,7 @@ from transformers import PreTrainedModel
 
 from moiety.hf.context import PrefixCache
 from moiety.inference.prompts import Prompts, Turn
+from moiety.inference.reasoning import Splitter, Write
 from moiety.inference.sampling import Sampling
 from moiety.inference.streaming import TextStream
 
@@ -19,12 +19,18 @@ Stop = Literal["end", "max_new_tokens", "context", "interrupted"]
 @dataclass(frozen=True)
 class Reply:
     text: str
+    reasoning: str
     stop: Stop
+    stopped_in_reasoning: bool  # so there is no answer
     prompt_tokens: int
     new_tokens: int
     seconds_to_first_token: float | None
     tokens_per_second: float | None  # from the first token to the last, so None for a single token
     forgotten_turns: int
+
+
+def _ignore(piece: str) -> None:
+    pass
 
 
 class Chat:
@@ -34,15 +40,19 @@ class Chat:
         self._cache = PrefixCache()
         self._replies = 0
 
-    def reply(self, text: str, write: Callable[[str], object] = lambda piece: None) -> Reply:
-        """Answer the text, passing each piece to `write` as it comes. Ctrl-C ends the answer and keeps its start."""
-        prompts, most = self.prompts, self.sampling.max_new_tokens
+    def reply(self, text: str, write: Write = _ignore, write_reasoning: Write = _ignore) -> Reply:
+        """Answer the text, passing on each piece as it comes. Ctrl-C ends the answer and keeps its start."""
+        prompts = self.prompts
+        most = self.sampling.longest_reply(prompts.is_chat and prompts.markers.expects_reasoning)
         forgotten = prompts.turns_to_forget(text, self.turns, most)
         prompt = prompts.encode(text, self.turns[forgotten:])
         del self.turns[:forgotten]
         continues = not self.model.config.is_encoder_decoder
         room = most if prompts.context is None else min(most, prompts.context - (len(prompt) if continues else 1))
-        stream = TextStream(prompts.tokenizer, write, lead=prompt[-8:] if continues and not prompts.is_chat else [])
+        prompt_end = prompts.tokenizer.decode(prompt[-32:]) if prompts.is_chat else None
+        parts = Splitter(prompts.markers, prompt_end, write, write_reasoning)
+        lead = prompt[-8:] if continues and not prompts.is_chat else []
+        stream = TextStream(prompts.tokenizer, parts.add_text, lead, prompts.markers.special, parts.add_special)
 
         stop: Stop = "end"
         start = perf_counter()
@@ -53,12 +63,22 @@ class Chat:
         else:
             if len(stream.tokens) >= room and stream.tokens[-1] not in self._end_tokens():
                 stop = "max_new_tokens" if room == most else "context"
+        parts.end()
 
-        answer, times = "".join(stream.pieces), stream.times
         if prompts.is_chat:
-            self.turns.append((text, answer))
-        rate = (len(times) - 1) / (times[-1] - times[0]) if times and times[-1] > times[0] else None
-        return Reply(answer, stop, len(prompt), len(times), times[0] - start if times else None, rate, forgotten)
+            self.turns.append(Turn(text, parts.answer, parts.reasoning))
+        times = stream.times
+        return Reply(
+            parts.answer,
+            parts.reasoning,
+            stop,
+            parts.is_reasoning,
+            prompt_tokens=len(prompt),
+            new_tokens=len(times),
+            seconds_to_first_token=times[0] - start if times else None,
+            tokens_per_second=(len(times) - 1) / (times[-1] - times[0]) if times and times[-1] > times[0] else None,
+            forgotten_turns=forgotten,
+        )
 
     def _generate(self, prompt: list[int], room: int, stream: TextStream) -> None:
         model, seed = self.model, self.sampling.seed
@@ -76,7 +96,7 @@ class Chat:
                 tokenizer=self.prompts.tokenizer,  # for a model that has stop strings
                 use_cache=True,  # a checkpoint saved during training often has it off
                 return_dict_in_generate=True,
-                **self.sampling.arguments(model.generation_config),
+                **self.sampling.arguments(model.generation_config, model.device),
                 **self._cache.take(prompt),
             )
         if self.prompts.is_chat:

@@ -2,14 +2,21 @@
 
 import re
 from bisect import bisect_left
+from typing import NamedTuple
 
 from jinja2 import TemplateError
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from moiety.hf.context import context_length
+from moiety.inference.reasoning import Markers
 
-Turn = tuple[str, str]  # what the user said, and the answer
 _MARK = "\udc00"  # no valid text holds a lone surrogate
+
+
+class Turn(NamedTuple):
+    question: str
+    answer: str
+    reasoning: str = ""
 
 
 class Prompts:
@@ -24,8 +31,9 @@ class Prompts:
         if system is not None and not self.is_chat:
             reason = "raw text has none" if raw else "this model has none"
             raise ValueError(f"a system message needs a chat template, and {reason}")
-        self._opening = [] if system is None else [("system", _valid(system))]
-        specials = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        self.markers = Markers(tokenizer)
+        self._opening = [] if system is None else [{"role": "system", "content": _valid(system)}]
+        specials = self.markers.special.values()
         self._special = re.compile("|".join(map(re.escape, sorted(specials, key=len, reverse=True))) or "(?!)")
         self._room_for_reply = 0 if config.is_encoder_decoder else 1
 
@@ -55,11 +63,11 @@ class Prompts:
     def _tokens(self, text: str, turns: list[Turn]) -> list[int]:
         if not self.is_chat:
             return self.tokenizer(_valid(text), verbose=False)["input_ids"]
-        said = [message for question, answer in turns for message in (("user", question), ("assistant", answer))]
+        said = [message for turn in turns for message in _messages(turn)]
         # Text that spells a special token stays text, or a pasted document could end the turn and start another.
         messages = [
-            {"role": role, "content": self._special.sub(f"{_MARK}\\g<0>{_MARK}", content)}
-            for role, content in (*self._opening, *said, ("user", _valid(text)))
+            {key: self._special.sub(f"{_MARK}\\g<0>{_MARK}", value) for key, value in message.items()}
+            for message in (*self._opening, *said, {"role": "user", "content": _valid(text)})
         ]
         try:
             rendered = self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
@@ -70,6 +78,12 @@ class Prompts:
             options = {"add_special_tokens": False, "split_special_tokens": index % 2 == 1, "verbose": False}
             tokens += self.tokenizer(part, **options)["input_ids"]
         return tokens
+
+
+def _messages(turn: Turn) -> list[dict[str, str]]:
+    """A template that wants earlier reasoning looks for it under one of two names. Most leave it out."""
+    reasoning = dict.fromkeys(("reasoning_content", "thinking"), turn.reasoning) if turn.reasoning else {}
+    return [{"role": "user", "content": turn.question}, {"role": "assistant", "content": turn.answer, **reasoning}]
 
 
 def _valid(text: str) -> str:

@@ -4,17 +4,24 @@ from dataclasses import dataclass
 from math import inf
 from typing import Any
 
-from transformers import GenerationConfig
+import torch
+from transformers import GenerationConfig, LogitsProcessorList
+
+from moiety.inference.sampler import Sampler
 
 # Logits divided by less than this can overflow, and the choice is all but greedy anyway.
 _COLDEST = 1e-4
+_LONGEST, _LONGEST_WITH_REASONING = 512, 8192
+_FILTERS = ("temperature", "top_k", "top_p", "min_p")
+# What only transformers' own sampling does, and the value that turns each off.
+_RARE_FILTERS = {"typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None, "watermarking_config": None}
 
 
 @dataclass(frozen=True)
 class Sampling:
     """None keeps the model's own setting. A temperature of 0 is greedy; any other, or a filter, turns sampling on."""
 
-    max_new_tokens: int = 512
+    max_new_tokens: int | None = None
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
@@ -36,14 +43,24 @@ class Sampling:
             if setting is not None and not allowed(setting):
                 raise ValueError(f"{name} must be {rule}; got {setting}")
 
-    def arguments(self, defaults: GenerationConfig) -> dict[str, Any]:
+    def longest_reply(self, reasons: bool) -> int:
+        return self.max_new_tokens or (_LONGEST_WITH_REASONING if reasons else _LONGEST)
+
+    def arguments(self, defaults: GenerationConfig, device: torch.device) -> dict[str, Any]:
         """For transformers' `generate`."""
-        filters = {name: getattr(self, name) for name in ("temperature", "top_k", "top_p", "min_p")}
-        filters = {name: v if name == "top_k" else float(v) for name, v in filters.items() if v is not None}
-        sample = bool(filters or defaults.do_sample) and filters.get("temperature", 1) >= _COLDEST
-        arguments: dict[str, Any] = {"do_sample": sample, "num_beams": 1, "num_return_sequences": 1}
-        if sample:
-            arguments |= {"top_k": defaults.top_k or 0} | filters  # transformers would otherwise keep just 50
+        arguments: dict[str, Any] = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1}
         if self.repetition_penalty is not None:
             arguments["repetition_penalty"] = float(self.repetition_penalty)
-        return arguments
+        given, filters = _filters(self), {"top_k": 0} | _filters(defaults)  # transformers would otherwise keep just 50
+        filters |= given
+        if not (given or defaults.do_sample) or filters.get("temperature", 1) < _COLDEST:
+            return arguments
+        has_rare = any(getattr(defaults, name, None) not in (None, off) for name, off in _RARE_FILTERS.items())
+        if device.type != "cpu" or has_rare:
+            return arguments | filters | {"do_sample": True}
+        return arguments | {"logits_processor": LogitsProcessorList([Sampler(**filters)])}
+
+
+def _filters(settings: Sampling | GenerationConfig) -> dict[str, Any]:
+    values = {name: getattr(settings, name) for name in _FILTERS}
+    return {name: value if name == "top_k" else float(value) for name, value in values.items() if value is not None}

@@ -1,6 +1,6 @@
 """From tokens, as they come, to text."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from time import perf_counter
 
 from torch import Tensor
@@ -14,14 +14,22 @@ class TextStream:
     """A streamer for transformers' `generate` that notes when each token came.
 
     A token's text depends on its neighbours (a leading space, a character split in bytes), so each is decoded
-    together with the piece before it. `lead` is that piece for the first token.
+    together with the piece before it. `lead` is that piece for the first token. The `special` tokens are left out of
+    the text, and go to `write_special`.
     """
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, write: Callable[[str], object], lead: list[int]) -> None:
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        write: Callable[[str], object],
+        lead: list[int],
+        special: Mapping[int, str],
+        write_special: Callable[[str], object],
+    ) -> None:
         self.tokens: list[int] = []
         self.times: list[float] = []
-        self.pieces: list[str] = []
         self._tokenizer, self._write = tokenizer, write
+        self._special, self._write_special = special, write_special
         self._shown, self._held = lead, list[int]()
         self._in_prompt = True
 
@@ -32,8 +40,12 @@ class TextStream:
         for token in tokens.flatten().tolist():
             self.tokens.append(token)
             self.times.append(perf_counter())
-            self._held.append(token)
-            self._release(force=len(self._held) >= _MOST_HELD)
+            if token in self._special:
+                self._release(force=True)
+                self._write_special(self._special[token])
+            else:
+                self._held.append(token)
+                self._release(force=len(self._held) >= _MOST_HELD)
 
     def end(self) -> None:
         self._release(force=True)
@@ -49,5 +61,4 @@ class TextStream:
                 self._held = []
         elif force or not after.endswith("\N{REPLACEMENT CHARACTER}"):
             self._shown, self._held = self._held, []
-            self.pieces.append(piece)
             self._write(piece)
