@@ -11,6 +11,7 @@ from torch import nn
 from moiety.balance.monitor import Method, listed
 from moiety.hf.adapting import adapt_routers
 from moiety.hf.attention import steer_attention
+from moiety.hf.decoding import Stepped, step_modules
 from moiety.hf.dense import DenseLinear
 from moiety.hf.experts import HookedExperts, uses_hook
 from moiety.hf.families import SwitchExperts, family_mixin
@@ -54,6 +55,9 @@ def accelerate(
             module._may_fuse = rule_holds(module)
     for module in model.modules():
         steer_attention(module)
+    step_modules(
+        model, [module for module in model.modules() if any(isinstance(c, AdaptedRouter) for c in module.children())]
+    )
     return model
 
 
@@ -63,6 +67,11 @@ def layer_paths(model: nn.Module) -> dict[str, str]:
         name: module.path() if mixin and isinstance(module, Swapped) and not is_wrapped(module) else ORIGINAL
         for name, module, mixin in _layers(model)
     }
+
+
+def kernel_layers(model: nn.Module) -> list[tuple[str, nn.Module, type[Swapped]]]:
+    """The experts modules and linear layers that `accelerate` puts on the kernels, with their names and mixins."""
+    return [(name, module, mixin) for name, module, mixin in _layers(model) if mixin is not None]
 
 
 def check_experts(model: nn.Module) -> str:
@@ -96,7 +105,7 @@ def _layers(
 
 
 def _mixin(module: nn.Module) -> type[Swapped] | None:
-    if isinstance(module, AdaptedRouter):
+    if isinstance(module, AdaptedRouter | Stepped):
         return None
     if isinstance(module, Swapped):
         return next(cls for cls in type(module).__mro__ if Swapped in cls.__bases__)

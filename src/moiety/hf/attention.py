@@ -20,6 +20,7 @@ from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from moiety.hf import tuned
+from moiety.hf.passes import running
 from moiety.kernels.attention import Settings, attention, fits, reference
 from moiety.kernels.cpu import isa
 from moiety.kernels.inference import is_inference
@@ -51,6 +52,10 @@ class ConfigView:
     def _attn_implementation(self) -> str:
         name = self._config._attn_implementation
         return self._names.get(name, name)
+
+    @staticmethod
+    def unwrap(config: Any) -> Any:
+        return config._config if isinstance(config, ConfigView) else config
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__dict__["_config"], name)
@@ -124,6 +129,8 @@ def _on_kernels(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, options: dict[str, Any], eager: Eager = None
 ) -> Tensor | None:
     """None unless the kernels can serve the call."""
+    if running.rehearsal is not None:
+        return running.rehearsal.attend(query, key, value, mask, settings_of(module, query, mask, options, eager))
     if module.training or not query.is_cpu or not is_inference((query, key, value, mask, options.get("s_aux"))):
         return None
     settings = settings_of(module, query, mask, options, eager)

@@ -44,6 +44,7 @@ class _Running(threading.local):
 
     def __init__(self) -> None:
         self.passes: list[Pass] = []  # at most one. Compiled code can change a list, but cannot assign to a local
+        self.rehearsal: Any = None  # while a decoding step is being traced
 
 
 running = _Running()
@@ -66,6 +67,8 @@ class Binder:
         return binder
 
     def __call__(self, stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if running.rehearsal is not None:
+            return
         given = {name: value for name, value in (*zip(self.names, args), *kwargs.items()) if value is not None}  # noqa: B905
         learns = stack.training and torch.is_grad_enabled()
         if learns and self.competes and given.get("output_router_logits", _reports_logits(stack.config)):
@@ -80,11 +83,11 @@ class Binder:
         current.shape = shape = tokens.shape[0], tokens.shape[1]
         current.mask = _real_tokens(given.get("attention_mask"), shape, _cache(given))
         if shape[1] == 1 < shape[0] and not torch.compiler.is_compiling():
-            current.mask = _without_finished(current.mask, shape[0])
+            current.mask = without_finished(current.mask, shape[0])
         if learns:
             current.document_ids = _documents(given.get("position_ids"), shape, current.mask)
         if any(monitor.is_taped for monitor in self.monitors):
-            current.start = _start(given) if "attention_mask" in self.names else None
+            current.start = cache_start(given) if "attention_mask" in self.names else None
 
 
 _INPUTS = ("inputs_embeds", "input_ids", "hidden_states", "layer_input")
@@ -92,6 +95,10 @@ _INPUTS = ("inputs_embeds", "input_ids", "hidden_states", "layer_input")
 
 def _unbind(*_: Any) -> None:
     running.passes.clear()
+
+
+def is_binder_hook(hook: Any) -> bool:
+    return isinstance(hook, Binder) or hook is _unbind
 
 
 def _reports_logits(config: Any) -> bool:
@@ -162,7 +169,7 @@ def _variables_of(function: str) -> Mapping[str, Any]:
     return {}
 
 
-def _without_finished(mask: Tensor | None, rows: int) -> Tensor | None:
+def without_finished(mask: Tensor | None, rows: int) -> Tensor | None:
     """`generate` feeds padding to the rows that have ended, and marks it as real."""
     unfinished = _variables_of("_sample").get("unfinished_sequences")
     if unfinished is None or unfinished.shape != (rows,):
@@ -171,7 +178,7 @@ def _without_finished(mask: Tensor | None, rows: int) -> Tensor | None:
 
 
 @torch._disable_dynamo
-def _start(given: dict[str, Any]) -> int:
+def cache_start(given: dict[str, Any]) -> int:
     """The cache's length. Refuses a pass that does not simply continue the sequences of the one before."""
     generation = _variables_of("generate")
     mode = "custom_generate" if generation.get("custom_generate") else generation.get("generation_mode")

@@ -71,6 +71,10 @@ class AdaptedRouter(Swapped):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         adapter, training, compiling = self._adapter, self.training, torch.compiler.is_compiling()
         monitor = adapter.monitor
+        if running.rehearsal is not None:
+            output = super().forward(*args, **kwargs)
+            running.rehearsal.route(monitor, adapter.layout.read_ids(self, output))
+            return output
         if torch.compiler.is_exporting() or not is_eager():  # these allow no state outside the module
             if monitor.is_taped or (training and monitor.losses):
                 raise ValueError("recording, replay and balance losses do not work under torch.func, export or tracing")

@@ -33,7 +33,7 @@ class Storage(NamedTuple):
         return self.out // max(self.pieces, 1)
 
     @property
-    def count(self) -> int:
+    def count(self) -> int:  # type: ignore[override]
         """Of the tensors of values. As many of scales follow, if those lie apart."""
         return self.experts * self.pieces or 1
 
@@ -88,7 +88,8 @@ def _decode_piece(storage: Storage, values: Tensor, scales: Tensor | None = None
     if scales is None:
         return values
     if storage.encoding == MXFP4:
-        magnitudes = values.new_tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float32)
+        steps = torch.arange(8, dtype=torch.float32, device=values.device)  # a list would be a copy from the host
+        magnitudes = (steps / 2).maximum(steps - 2).maximum(2 * steps - 8)  # 0, 0.5, 1, 1.5, 2, 3, 4, 6
         codes = torch.stack([values & 15, values >> 4], -1).flatten(-2)
         powers = scales.view(torch.float8_e8m0fnu).float()
         return (torch.cat([magnitudes, -magnitudes])[codes.int()] * powers[:, :, None]).flatten(1)

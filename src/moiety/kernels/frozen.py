@@ -27,7 +27,7 @@ class FrozenWeight(Tensor):
     def __new__(cls, parts: Parts, is_matrix: bool = False) -> "FrozenWeight":
         shape, flipped = tuple(shape_of(parts)), storage_of(parts).transposed
         strides = (shape[1] * shape[2], *((1, shape[1]) if flipped else (shape[2], 1)))
-        return Tensor._make_wrapper_subclass(  # type: ignore[return-value]
+        return Tensor._make_wrapper_subclass(
             cls, shape[is_matrix:], strides[is_matrix:], dtype=parts[0].dtype, device=parts[0].device
         )
 

@@ -21,7 +21,7 @@ from moiety.kernels.attention.vectors import Shape
 from moiety.kernels.cpu import compiler, threads
 from moiety.kernels.cpu.formats import Format
 from moiety.kernels.cpu.isa import InstructionSet
-from moiety.kernels.cpu.loops import Program, _compile
+from moiety.kernels.cpu.loops import Program, compiled
 from moiety.kernels.cpu.memory import allocate
 
 _FEW_ROWS = 20  # up to here, reading the keys again for each position costs less than a panel's empty lanes
@@ -92,7 +92,7 @@ def _compiled(
 def _program(start: Any, work: Any) -> Program:
     for function in (start, work):  # the name is part of the key in Numba's cache
         function.__name__ += f"_{_source_hash('layout')[:12]}"
-    return Program(_compile(start).ctypes, _compile(work, types.void).address)
+    return Program(compiled(start).ctypes, compiled(work, types.void).address)
 
 
 @cache

@@ -9,7 +9,7 @@ from numba.extending import intrinsic
 from moiety.kernels.attention.layout import BLOCK, CHUNK, AttentionJob, Kernels, Plan, Row
 from moiety.kernels.cpu.emitter import I64
 from moiety.kernels.cpu.intrinsics import (
-    _pointer_maker,
+    pointer_maker,
     call,
     ceil_div,
     clear,
@@ -24,7 +24,7 @@ from moiety.kernels.cpu.intrinsics import (
 from moiety.kernels.cpu.layout import DONE, LINE, PLANNED
 
 as_job, as_kernels, as_plan, as_row = map(viewer, (AttentionJob, Kernels, Plan, Row))
-int8s = _pointer_maker(types.int8)
+int8s = pointer_maker(types.int8)
 PLAN_BYTES, ROW_BYTES = 8 * len(Plan._fields), 8 * len(Row._fields)
 
 SMALLEST_SHARED = 1 << 18  # rows times bytes of keys and values; a second thread takes longer to start than less does

@@ -12,7 +12,7 @@ from moiety.kernels.attention.layout import BLOCK, Row
 from moiety.kernels.attention.vectors import LOWEST_PEAK, Shape, number, reciprocal, spread, unless_hidden
 from moiety.kernels.cpu.compiler import Writers
 from moiety.kernels.cpu.emitter import F32, I16, I32, I64, Emitter, Value, Variable
-from moiety.kernels.cpu.packing import _transpose
+from moiety.kernels.cpu.packing import transpose
 
 HEIGHT = 4  # a tile is this many lines
 
@@ -48,7 +48,7 @@ class Prompt:
                 sums.store(emit.zeros(lanes))
             for v in range(shape.key_vectors):
                 rows = [shape.key_words(_entry(table, first + row, "query"), v) for row in range(lanes)]
-                for step, words in enumerate(_transpose(rows), v * lanes):
+                for step, words in enumerate(transpose(rows), v * lanes):
                     (home + (self.queries + step * self.line)).store(words)
 
     def stage(
@@ -144,7 +144,7 @@ class Prompt:
             factor = reciprocal((home + self.weight).load(F32, lanes))
             for v in range(shape.value_vectors):
                 lines = [home + (self.sums + (v * lanes + lane) * self.line) for lane in range(lanes)]
-                for row, floats in enumerate(_transpose([line.load(F32, lanes) * factor for line in lines])):
+                for row, floats in enumerate(transpose([line.load(F32, lanes) * factor for line in lines])):
                     shape.store_result(_entry(table, first + row, "out"), v, floats)
 
     def _load(self, line: Value) -> list[Value]:

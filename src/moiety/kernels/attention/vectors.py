@@ -97,7 +97,7 @@ def spread(integer: Value, lanes: int = 1) -> Value:
 
 
 def unless_hidden(scores: Value, bits: Value) -> Value:
-    return scores.like(-math.inf).where(bits._compare("==", 0), scores)
+    return scores.like(-math.inf).where(bits.compare("==", 0), scores)
 
 
 def reciprocal(total: Value) -> Value:

@@ -1,6 +1,6 @@
 """Describes tensors to the compiled loops."""
 
-from collections.abc import Callable
+from array import array
 from ctypes import c_int64
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from moiety.kernels.cpu import catalogue, threads
 from moiety.kernels.cpu.isa import InstructionSet
 from moiety.kernels.cpu.layout import ACTIVATE, COMBINE, DIFFERENTIATE, GRANULE, LINE, STORE, Epilogue
-from moiety.kernels.cpu.loops import loops
+from moiety.kernels.cpu.loops import Program, loops
 from moiety.kernels.cpu.matrices import address_of, describe
 from moiety.kernels.cpu.memory import allocate
 from moiety.kernels.reference import Call, Needs, Reference
@@ -21,16 +21,16 @@ Fields = tuple[int, ...]  # of one of the records in `layout`
 class _Sorted:
     """A call's slots, sorted by expert, and after them `extra` bytes for the caller."""
 
-    def __init__(self, sort_slots: Callable[..., int], call: Call, experts: int, extra: int = 0) -> None:
+    def __init__(self, cpu: "Cpu", call: Call, experts: int, extra: int = 0) -> None:
         ids, gates, rows = call.expert_ids, call.gates, call.max_rows
         if ids.dtype != torch.int64 or not ids.is_contiguous():
             ids = ids.long().contiguous()
         if gates.dtype not in (torch.bfloat16, torch.float32) or not gates.is_contiguous():
             gates = gates.float().contiguous()
         size = (8 * (experts + 2 + 3 * rows) + LINE) & -LINE
-        self.memory = threads.temporary(size + extra)
+        self.memory = cpu.temporary(size + extra)
         start = self.memory.address
-        self.live = sort_slots(
+        self.live = cpu.sort_slots(
             address_of(ids), address_of(gates), gates.dtype.itemsize, *ids.shape, experts, rows, start
         )
         if self.live < 0:
@@ -61,12 +61,25 @@ class Cpu(Reference):
     def __init__(self, isa: InstructionSet) -> None:
         self.isa, self.loops = isa, loops()
 
+    # A forward pass does all its work through these four, so that a subclass can write it down for later.
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return allocate(shape, dtype)
+
+    def temporary(self, size: int) -> threads.Buffer:
+        return threads.temporary(size)
+
+    def sort_slots(self, *arguments: int) -> int:
+        return self.loops.sort_slots(*arguments)
+
+    def launch(self, job: Program, fields: Fields, table: array) -> None:
+        threads.run(job, fields)
+
     def product(self, rows: Tensor, weight: Parts, bias: Tensor | None, offsets: Tensor | None) -> Tensor:
         experts, columns, _ = shape_of(weight)
         if not (rows.numel() and columns):
             return super().product(rows, weight, bias, offsets)
         offsets = None if offsets is None else offsets.contiguous()
-        out = allocate((rows.shape[0], columns), rows.dtype)
+        out = self.allocate((rows.shape[0], columns), rows.dtype)
         groups = (address_of(offsets), experts, rows.shape[0])
         source = _Rows(rows)
         self._multiply(groups, source.fields, rows.dtype, weight, bias, Epilogue(STORE, out.data_ptr()))
@@ -86,8 +99,8 @@ class Cpu(Reference):
             return super().ffn_forward(call, keep_pre)
         dtype, branches, shape = x.dtype, activation.branches, x.shape
         hidden_stride = pre_width // branches * dtype.itemsize
-        slots = _Sorted(self.loops.sort_slots, call, experts, extra=rows * hidden_stride)
-        y, pre = allocate(shape, dtype), allocate((rows, pre_width), dtype) if keep_pre else None
+        slots = _Sorted(self, call, experts, extra=rows * hidden_stride)
+        y, pre = self.allocate(shape, dtype), allocate((rows, pre_width), dtype) if keep_pre else None
         function = catalogue.activations(self.isa, dtype, activation.key)["activate"]
         activate = Epilogue(ACTIVATE, slots.extra, function, branches, activation.interleaved, address_of(pre))
         tokens, hidden = _Rows(x, slots.tokens), (slots.extra, hidden_stride, pre_width // branches, 0)
@@ -102,7 +115,7 @@ class Cpu(Reference):
             return super().ffn_backward(call, pre, dy, needs)
         experts, _, width = shape_of(call.w_down)
         granules, pre = -(-width // GRANULE), pre.contiguous()
-        slots = _Sorted(self.loops.sort_slots, call, experts, extra=4 * granules * call.max_rows)
+        slots = _Sorted(self, call, experts, extra=4 * granules * call.max_rows)
         if not slots.live:
             return super().ffn_backward(call, pre, dy, needs)
         groups, rows = slots.groups, slots.live
@@ -158,7 +171,7 @@ class Cpu(Reference):
         bias = None if bias is None else bias.contiguous()
         halves = epilogue.mode == ACTIVATE and epilogue.branches == 2 and not epilogue.interleaved
         matrices = describe(self.isa, weight, bias, dtype, halves)
-        threads.run(self.loops.product, (matrices.kernels, *groups, *rows, *matrices.fields, *epilogue))
+        self.launch(self.loops.product, (matrices.kernels, *groups, *rows, *matrices.fields, *epilogue), matrices.table)
 
     def _outer(self, groups: Fields, left: _Rows, right: _Rows, dtype: torch.dtype) -> Tensor:
         offsets, experts, _ = groups

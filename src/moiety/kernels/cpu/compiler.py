@@ -18,12 +18,15 @@ from moiety.kernels.cpu.isa import InstructionSet, host_architecture
 
 Writers = Mapping[str, Callable[..., None]]
 
+_SOURCES = ("cpu/*.py", "step/loops.py", "step/runtime.py", "attention/layout.py", "selection/loops.py", "encodings.py")
 _engines: list[binding.ExecutionEngine] = []  # they own the code's memory
 
 
 @cache
 def source_hash() -> str:
-    files = sorted(Path(__file__).parent.glob("*.py"))
+    """Of all that generated code and the Numba loops may come from."""
+    kernels = Path(__file__).parents[1]
+    files = sorted(file for pattern in _SOURCES for file in kernels.glob(pattern))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 

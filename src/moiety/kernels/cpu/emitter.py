@@ -32,7 +32,7 @@ class Value:
         name = floating if element_of(self.raw.type) == F32 else integer
         return Value(self.emitter, getattr(self.emitter.builder, name)(self.raw, self.like(other).raw))
 
-    def _compare(self, relation: str, other: Operand) -> "Value":
+    def compare(self, relation: str, other: Operand) -> "Value":
         builder = self.emitter.builder
         compare = builder.fcmp_ordered if element_of(self.raw.type) == F32 else builder.icmp_signed
         return Value(self.emitter, compare(relation, self.raw, self.like(other).raw))
@@ -71,16 +71,16 @@ class Value:
         return self._binary("lshr", "", other)
 
     def __lt__(self, other: Operand) -> "Value":
-        return self._compare("<", other)
+        return self.compare("<", other)
 
     def __gt__(self, other: Operand) -> "Value":
-        return self._compare(">", other)
+        return self.compare(">", other)
 
     def __le__(self, other: Operand) -> "Value":
-        return self._compare("<=", other)
+        return self.compare("<=", other)
 
     def __ge__(self, other: Operand) -> "Value":
-        return self._compare(">=", other)
+        return self.compare(">=", other)
 
     def where(self, condition: "Value", otherwise: Operand) -> "Value":
         return Value(self.emitter, self.emitter.builder.select(condition.raw, self.raw, self.like(otherwise).raw))

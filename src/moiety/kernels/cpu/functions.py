@@ -29,7 +29,7 @@ def _function(activation: Activation, x: Value) -> tuple[Value, Value]:
         positive = x.at_least(0)
         return positive * positive, positive * 2
     if activation.function == "gelu":
-        bell = _exp(x * x * -0.5)
+        bell = exp(x * x * -0.5)
         # Abramowitz and Stegun 7.1.26: erfc to within 1.5e-7.
         t = 1 / _magnitude(x).times_plus(0.3275911 / math.sqrt(2), 1)
         tail = _polynomial(t, [0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429]) * bell * 0.5
@@ -41,12 +41,12 @@ def _function(activation: Activation, x: Value) -> tuple[Value, Value]:
     else:
         scale, cubic = math.sqrt(8 / math.pi), 0.044715
         minus_z, dz = x * (x * x).times_plus(-scale * cubic, -scale), (x * x).times_plus(3 * scale * cubic, scale)
-    sigmoid = 1 / (_exp(minus_z) + 1)
+    sigmoid = 1 / (exp(minus_z) + 1)
     value = x * sigmoid
     return value, (value * (1 - sigmoid)).times_plus(dz, sigmoid)
 
 
-def _exp(x: Value) -> Value:
+def exp(x: Value) -> Value:
     """2^n · e^r. At the bounds 2^n is exactly zero or infinite."""
     x = x.at_least(-88.0).at_most(89.0)
     shift = 1.5 * 2**23 + 127  # leaves n, rounded and with the exponent's bias, in the low bits

@@ -39,7 +39,7 @@ def viewer(fields: type) -> Callable[[int], Any]:
     return intrinsic(view)
 
 
-def _pointer_maker(kind: Any) -> Callable[[int], Any]:
+def pointer_maker(kind: Any) -> Callable[[int], Any]:
     def pointer(typing_context: Any, address: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
             return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
@@ -49,20 +49,26 @@ def _pointer_maker(kind: Any) -> Callable[[int], Any]:
     return intrinsic(pointer)
 
 
-int16s, int32s, int64s, float32s = map(_pointer_maker, (types.int16, types.int32, types.int64, types.float32))
+int16s, int32s, int64s, float32s = map(pointer_maker, (types.int16, types.int32, types.int64, types.float32))
 
 
-@intrinsic
-def call(typing_context: Any, function: Any, arguments: Any) -> Any:
-    """Call the function at an address with a tuple of integers."""
+def _caller(has_result: bool) -> Any:
+    def call(typing_context: Any, function: Any, arguments: Any) -> Any:
+        """Call the function at an address with a tuple of integers."""
 
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        items = zip(cgutils.unpack_tuple(builder, values[1]), arguments, strict=True)
-        integers = [context.cast(builder, item, kind, types.int64) for item, kind in items]
-        kind = ir.FunctionType(ir.VoidType(), [I64] * len(integers))
-        builder.call(builder.inttoptr(values[0], kind.as_pointer()), integers)
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            items = zip(cgutils.unpack_tuple(builder, values[1]), arguments, strict=True)
+            integers = [context.cast(builder, item, kind, types.int64) for item, kind in items]
+            kind = ir.FunctionType(I64 if has_result else ir.VoidType(), [I64] * len(integers))
+            result = builder.call(builder.inttoptr(values[0], kind.as_pointer()), integers)
+            return result if has_result else None
 
-    return types.void(types.int64, arguments), generate
+        return (types.int64 if has_result else types.void)(types.int64, arguments), generate
+
+    return intrinsic(call)
+
+
+call, call_for_result = _caller(False), _caller(True)
 
 
 @intrinsic

@@ -1,13 +1,14 @@
 """Loops that do nothing but multiply, or nothing but read. Benchmarks time them to learn the machine's limit."""
 
 import ctypes
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 
 import torch
 from torch import Tensor
 
-from moiety.kernels.cpu import compiler
+from moiety.kernels.cpu import compiler, integers
 from moiety.kernels.cpu.emitter import F32, I32, Emitter, Value, Variable
 from moiety.kernels.cpu.formats import Format
 from moiety.kernels.cpu.isa import InstructionSet
@@ -19,11 +20,18 @@ _STREAMS = 4
 
 
 def multiply(isa: InstructionSet, dtype: torch.dtype) -> int:
-    """Keep every thread's multipliers busy for some milliseconds. Returns the FLOPs done."""
-    numbers = Format.of(isa, dtype, dtype)
+    """Keep every thread's multipliers busy for some milliseconds. Returns the FLOPs done.
+
+    `torch.int8` stands for the integer products of int8 and int4 weights.
+    """
+    if dtype == torch.int8:
+        numbers, loop, depth = Format.of(isa, torch.float32, torch.float32), "integers", 4 // integers.row_size(isa)
+    else:
+        numbers = Format.of(isa, dtype, dtype)
+        loop, depth = "multiply", numbers.depth
     operands = torch.randn(torch.get_num_threads(), 1024, dtype=dtype if numbers.depth == 2 else torch.float32)
-    _on_every_thread(_loops(numbers)["multiply"], operands, _PASSES)
-    return 2 * len(operands) * _PASSES * TILE_ROWS * isa.tile_vectors * isa.lanes * numbers.depth
+    _on_every_thread(_loops(numbers)[loop], operands, _PASSES)
+    return 2 * len(operands) * _PASSES * TILE_ROWS * isa.tile_vectors * isa.lanes * depth
 
 
 def read(isa: InstructionSet, memory: Tensor) -> int:
@@ -41,17 +49,30 @@ def _on_every_thread(address: int, parts: Tensor | tuple[Tensor, ...], count: in
 
 @cache
 def _loops(numbers: Format) -> dict[str, int]:
-    writers = {"multiply": partial(_multiply, numbers=numbers), "read": partial(_read, lanes=numbers.isa.lanes)}
-    return compiler.load(numbers.isa, ("limits", numbers), writers)
+    isa = numbers.isa
+
+    def add_integers(_: Value, right: Value, total: Value) -> Value:
+        # Where the product is an instruction of its own, LLVM would move a constant one out of the loop.
+        words = total.bits_as(I32)
+        return integers._multiply_add(isa, words, right.bits_as(I32), words).bits_as(F32)
+
+    writers = {
+        "multiply": partial(_multiply, isa=isa, multiply_add=numbers.multiply_add),
+        "integers": partial(_multiply, isa=isa, multiply_add=add_integers),
+        "read": partial(_read, lanes=isa.lanes),
+    }
+    return compiler.load(isa, ("limits", numbers), writers)
 
 
-def _multiply(emit: Emitter, operands: Value, passes: Value, *, numbers: Format) -> None:
-    lanes = numbers.isa.lanes
-    homes = [operands + 4 * lanes * i for i in range(TILE_ROWS * numbers.isa.tile_vectors + 2)]
+def _multiply(
+    emit: Emitter, operands: Value, passes: Value, *, isa: InstructionSet, multiply_add: Callable[..., Value]
+) -> None:
+    lanes = isa.lanes
+    homes = [operands + 4 * lanes * i for i in range(TILE_ROWS * isa.tile_vectors + 2)]
     left, right, *totals = (Variable(home.load(F32, lanes)) for home in homes)
     with emit.loop(0, passes):
         for total in totals:
-            total.set(numbers.multiply_add(left.get(), right.get(), total.get()))
+            total.set(multiply_add(left.get(), right.get(), total.get()))
     for home, total in zip(homes, totals, strict=False):
         home.store(total.get())
 

@@ -51,15 +51,15 @@ def loops() -> Loops:
 def _loops() -> Loops:
     with event.install_listener("numba:compile", _Notice()):
         return Loops(
-            Program(_compile(start_product).ctypes, _compile(work_on_product, types.void).address),
-            Program(_compile(start_outer).ctypes, _compile(work_on_outer, types.void).address),
-            _compile(sort_slots).ctypes,
-            _compile(sum_to_slots, types.void).ctypes,
+            Program(compiled(start_product).ctypes, compiled(work_on_product, types.void).address),
+            Program(compiled(start_outer).ctypes, compiled(work_on_outer, types.void).address),
+            compiled(sort_slots).ctypes,
+            compiled(sum_to_slots, types.void).ctypes,
         )
 
 
 @cache
-def _compile(function: Any, result: Any = types.int64) -> Any:
+def compiled(function: Any, result: Any = types.int64) -> Any:
     # Numba's cache watches only the function's own file. Its name is part of the key, so let that cover the rest.
     function.__qualname__ = f"{function.__name__}_{source_hash()[:12]}"
     signature = result(*[types.int64] * function.__code__.co_argcount)

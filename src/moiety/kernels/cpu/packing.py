@@ -36,14 +36,14 @@ def pack_along(
     word_bytes = weights.depth * weights.size
     with emit.loop(0, row_bytes, lanes * (4 if widen_after else word_bytes)) as offset:
         starts = [source + stride * row + offset for row in range(lanes)]
-        steps = _transpose([at.load(F32, lanes) if widen_after else weights.words_along(at) for at in starts])
+        steps = transpose([at.load(F32, lanes) if widen_after else weights.words_along(at) for at in starts])
         if widen_after:
             steps = [half for pair in steps for half in (pair.bits_as(I32) << 16, pair.bits_as(I32) & -0x10000)]
         for step, words in enumerate(steps):
             (packed + offset * (step_bytes // word_bytes) + step * step_bytes).store(words)
 
 
-def _transpose(vectors: list[Value]) -> list[Value]:
+def transpose(vectors: list[Value]) -> list[Value]:
     """Squares of four within 128 bits first, where shuffles are cheapest; then whole squares change places."""
     lanes = len(vectors)
 

@@ -77,6 +77,12 @@ def temporary(size: int) -> Buffer:
     return _local.temporary if size <= FIRST_WORKSPACE else Buffer.of(size)
 
 
+def team() -> tuple[int, int, int, int]:
+    """The fields of `layout.Team`."""
+    workspace = _local.workspace
+    return _parallel, torch.get_num_threads(), workspace.address, workspace.size
+
+
 def run(program: Program, fields: tuple[int, ...]) -> None:
     """Run a job, given every field after its `Team`."""
     workspace, threads = _local.workspace, torch.get_num_threads()
