@@ -1,13 +1,13 @@
 #!/usr/bin/env bash
 # Every test that uses the GPU, then the benchmark. The time limits add up to less than ten minutes.
-# Name steps to run only those: tests, generation, qwen, fine, wide, default.
+# Name steps to run only those: tests, generation, frozen, qwen, fine, wide, default.
 # Runs from the checkout, so Moiety need not be installed. Needs pytest, pytest-xdist and hypothesis.
 set -u
 cd "$(dirname "$0")/.." || exit
 export PYTHONPATH="$PWD/src${PYTHONPATH:+:$PYTHONPATH}" PYTHONUNBUFFERED=1 TRITON_INTERPRET=0
 python=${PYTHON:-python}
 
-all=" tests generation qwen fine wide default "
+all=" tests generation frozen qwen fine wide default "
 for name in "$@"; do
     [[ $all == *" $name "* ]] || { echo "There is no step $name. The steps are:$all" >&2; exit 2; }
 done
@@ -28,18 +28,19 @@ step() {
 }
 
 # Most of the tests' time goes to compiling, which each worker does on a core of its own.
-OMP_NUM_THREADS=1 step tests 220 -m pytest tests/kernels/gpu tests/kernels/test_expert_ffn.py \
-    tests/kernels/test_operators.py -k "triton or grouped_mm or gpu" --ignore tests/kernels/gpu/test_compile.py \
-    -q -rfEs --tb=short -n auto --maxprocesses 12
+OMP_NUM_THREADS=1 step tests 215 -m pytest tests/kernels/gpu tests/kernels/test_expert_ffn.py \
+    tests/kernels/test_operators.py tests/kernels/test_frozen.py -k "triton or grouped_mm or gpu" \
+    --ignore tests/kernels/gpu/test_compile.py -q -rfEs --tb=short -n auto --maxprocesses 16
 
 bench=(-m moiety bench --device cuda --seconds 0.5)
 qwen=(--shape qwen3-30b)
-step generation 55 "${bench[@]}" "${qwen[@]}" --work forward --tokens={1,2,4,8,16,32,64}
-step qwen 70 "${bench[@]}" "${qwen[@]}" --tokens 32768
-step fine 45 "${bench[@]}" --routing even --shape 1536,256,128,8 --tokens 24576
-step wide 100 "${bench[@]}" --routing even --shape 4096,512,128,8 --shape 4096,1024,128,8 --tokens 32768
+step generation 45 "${bench[@]}" "${qwen[@]}" --work forward --tokens={1,2,4,8,16,32,64}
+step frozen 70 -m tests.kernels.gpu.rates
+step qwen 60 "${bench[@]}" "${qwen[@]}" --tokens 32768
+step fine 35 "${bench[@]}" --routing even --shape 1536,256,128,8 --tokens 24576
+step wide 90 "${bench[@]}" --routing even --shape 4096,512,128,8 --shape 4096,1024,128,8 --tokens 32768
 # What backend="auto" runs until this card is verified.
-step default 60 "${bench[@]}" "${qwen[@]}" --routing even --backend grouped_mm --tokens={1,64,32768}
+step default 50 "${bench[@]}" "${qwen[@]}" --routing even --backend grouped_mm --tokens={1,64,32768}
 
 if ((${#failed[@]})); then
     printf 'Failed or out of time: %s\n' "${failed[@]}" >&2

@@ -16,30 +16,42 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from moiety.kernels import Activation
+from moiety.kernels.encodings import ENCODINGS, Storage, group_size
 from moiety.kernels.gpu.backend import Triton
 from moiety.kernels.gpu.tiles import Card
 from moiety.kernels.reference import Call, Needs
+from moiety.kernels.weights import header, shape_of
 
 GPT_OSS = Activation("silu", limit=7.0, slope=1.702, up_offset=1.0, interleaved=True)
 
 
 def call(T, d=2048, n=768, E=128, k=8, dtype=torch.bfloat16, weights=None, activation="swiglu", bias=False,
-         transposed=False, apart=False):  # fmt: skip
+         transposed=False, apart=False, encoding=None):  # fmt: skip
     """Tensors without memory, of the Qwen3-30B shape unless told otherwise."""
     activation = Activation.of(activation)
 
     def empty(*shape, dtype=weights or dtype):
         return torch.empty(shape, dtype=dtype, device="meta")
 
-    def weight(out, width):
+    def weight(out, width, pieces):
+        if encoding:
+            return frozen(encoding, (E, out, width), dtype, pieces if apart else 0)
         values = empty(E, width, out).mT if transposed else empty(E, out, width)
         return list(values) if apart else [values]
 
     return Call(
         empty(T, d, dtype=dtype), empty(T, k, dtype=torch.int64), empty(T, k, dtype=torch.float32),
-        weight(activation.branches * n, d), weight(d, n),
+        weight(activation.branches * n, d, activation.branches), weight(d, n, 1),
         empty(E, activation.branches * n) if bias else None, empty(E, d) if bias else None, activation, T * k,
     )  # fmt: skip
+
+
+def frozen(encoding, shape, dtype, pieces):
+    block = {"fp8": (128, 128), "mxfp4": (1, 32)}.get(encoding, (1, group_size(shape[2])))
+    storage = Storage(*shape, ENCODINGS.index(encoding), pieces, *block)
+    kinds = zip(storage.shapes(), storage.dtypes(), strict=True)
+    tensors = [torch.empty(size, dtype=dtypes[0], device="meta") for size, dtypes in kinds]
+    return [header(storage, dtype, "meta"), *(tensor for tensor in tensors for _ in range(storage.count))]
 
 
 def infer(backend, *arguments, **options):
@@ -50,6 +62,11 @@ def train(backend, *arguments, **options):
     arguments = call(*arguments, **options)
     y, pre = backend.ffn_forward(arguments, True)
     backend.ffn_backward(arguments, pre, y, Needs(*[True] * 4, *[arguments.b_up is not None] * 2))
+
+
+def backward(backend, arguments):
+    pre = arguments.x.new_empty(arguments.max_rows, shape_of(arguments.w_up)[1])
+    backend.ffn_backward(arguments, pre, arguments.x, Needs(True, True, *[False] * 4))
 
 
 def tf32(backend):
@@ -74,6 +91,13 @@ WORK = {
     "autocast": lambda backend: [infer(backend, T, weights=torch.float32, activation="gelu") for T in (64, 512)],
     "float32": lambda backend: [infer(backend, T, dtype=torch.float32, activation="geglu_tanh") for T in (64, 8192)],
     "tf32": tf32,
+    # Each encoding on one path or two. Every kernel decodes with the same function.
+    "frozen_generate": lambda backend: [
+        infer(backend, 1, encoding="int4"),
+        infer(backend, 64, encoding="mxfp4", **OSS | {"E": 128}),
+    ],
+    "frozen_apart": lambda backend: infer(backend, 512, encoding="fp8", apart=True),
+    "frozen_train": lambda backend: backward(backend, call(32768, encoding="int8")),
     "odd": lambda backend: train(backend, 300, 7, 13, 3, 2, activation="relu2", bias=True),
 }
 
@@ -95,6 +119,7 @@ def describe(kernel):
         "copy_bytes": sorted({int(size, 0) for size in re.findall(r"cp\.async\.c[ag]\.shared\S* .*?\], (\w+)", ptx)}),
         # The assembler may quietly wait for each of Hopper's matrix instructions before it starts the next.
         "waits_for_each": sass.count("WARPGROUP.DEPBAR") >= sass.count("HGMMA") > 0,
+        "converts_integers": bool(re.search(r"cvt\.rn\.b?f\d+\.[su]\d+", ptx)),
         "tma": "cp.async.bulk.tensor" in ptx,
         "wide_stores": bool(re.search(r"st\.global\S*\.v4\.b32", ptx)),
         "atomics": bool(re.search(r"\b(atom|red)\.\S*global", ptx)),

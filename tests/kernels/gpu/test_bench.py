@@ -8,6 +8,7 @@ import torch
 from rich.console import Console
 
 from moiety import bench
+from tests.kernels.gpu import rates
 from tests.kernels.gpu.cards import DEVICE
 
 
@@ -18,6 +19,7 @@ def card(monkeypatch):
         return
     monkeypatch.setattr("moiety.bench.layers._is_gpu", lambda case: True)
     monkeypatch.setattr("moiety.bench.layers.limit_seconds", lambda *_: 0.0)
+    monkeypatch.setattr(rates, "limit_seconds", lambda *_: 0.0)
     monkeypatch.setattr("moiety.bench.timing.GRAPH_CALLS", 1)
     monkeypatch.setattr("moiety.bench.timing.QUEUED_CALLS", 1)
     for name in ("device", "graph", "Stream", "reset_peak_memory_stats"):
@@ -40,3 +42,8 @@ def test_the_table_holds_every_figure_that_the_targets_name():
     header, _, row = (line.split("|") for line in capture.get().strip().splitlines())
     cells = {name.strip(): cell.strip() for name, cell in zip(header, row, strict=True)}
     assert (cells["TFLOP/s"], cells["backward TFLOP/s"]) == ("300", "500")
+
+
+def test_frozen_weights_are_timed():
+    (case,) = bench.cases(["32,32,2,1"], [1], ["forward"], ["even"], device=DEVICE.type)
+    assert "% of bandwidth" in rates.measure("mxfp4", case, 0)

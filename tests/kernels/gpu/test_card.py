@@ -8,6 +8,8 @@ import triton
 
 import moiety
 from moiety.kernels import PerExpert, linear
+from moiety.kernels.gpu.tune import random_frozen
+from tests.kernels.frozen import frozen
 from tests.kernels.gpu.cards import DEVICE, needs_card
 from tests.kernels.problems import assert_near, problem, results
 
@@ -39,6 +41,49 @@ def test_real_sizes_equal_the_reference_and_repeat_bit_for_bit(backend, T, optio
         for name, value in results(moiety.expert_ffn, arguments, backend=backend).items():
             assert_near(value, expected[name], torch.bfloat16, name)
             assert torch.equal(value, first[name]), name
+
+
+def frozen_layer(kind, T, shape, **options):
+    arguments = layer(T, shape, **options)
+    for name, pieces in (("w_up", 2), ("w_down", 1)):
+        arguments[name] = frozen(kind, arguments[name].shape, torch.bfloat16, pieces, device=DEVICE)[0]
+    return arguments
+
+
+@pytest.mark.parametrize("T", [1, 16, 200, 2000])  # one for each frozen tile
+@pytest.mark.parametrize("kind", ["int8", "int4", "mxfp4", "fp8", "plain in pieces"])
+def test_frozen_weights_repeat_bit_for_bit_and_in_a_graph(kind, T):
+    """The interpreter emulates the instruction that decodes them, and ignores what is promised of their alignment."""
+    arguments = frozen_layer(kind, T, (1024, 384, 8, 2), empty=True)
+    first, expected = (results(moiety.expert_ffn, arguments, backend=name) for name in ("triton", "reference"))
+    for name, value in results(moiety.expert_ffn, arguments, backend="triton").items():
+        assert_near(value, expected[name], torch.bfloat16, name)
+        assert torch.equal(value, first[name]), name
+    with torch.no_grad():
+        graph, y = captured(lambda: moiety.expert_ffn(**arguments, backend="triton"))  # which fails if it waits
+        graph.replay()
+    assert_near(y, expected["y"], torch.bfloat16)
+
+
+@pytest.mark.parametrize("kind", ["int4", "mxfp4", "fp8"])
+@torch.no_grad()
+def test_torch_s_products_decode_one_token_s_experts_in_a_graph(kind):
+    arguments = frozen_layer(kind, 1, (256, 128, 16, 2))
+    graph, y = captured(lambda: moiety.expert_ffn(**arguments, backend="grouped_mm"))
+    graph.replay()
+    assert_near(y, moiety.expert_ffn(**arguments, backend="reference"), torch.bfloat16)
+
+
+@pytest.mark.parametrize("encoding", ["int8", "fp8"])
+@torch.no_grad()
+def test_a_frozen_weight_s_offsets_pass_32_bits(encoding):
+    if torch.cuda.mem_get_info()[0] < 12 * 2**30:
+        pytest.skip("needs 12 GB")
+    weight = random_frozen(encoding, (520, 4096, 4096), torch.bfloat16, DEVICE)
+    grouping = moiety.group_by_expert(torch.full((1, 1), 519, device=DEVICE), 520, backend="triton")
+    row = torch.randn(1, 4096, dtype=torch.bfloat16, device=DEVICE)
+    y = moiety.grouped_linear(row, weight, grouping, backend="triton")
+    assert_near(y, row @ weight.matrix(519).T, torch.bfloat16)
 
 
 @pytest.mark.parametrize("T", [1, 64, 2000])

@@ -47,6 +47,7 @@ def test_kernels_compile_to_what_the_card_is_fast_at(architecture, report):
     check_tensor_cores(architecture, report)
     check_loads_and_stores(architecture, report)
     check_registers(report)
+    check_frozen_weights(architecture, report)
     assert report["other_sizes"] == [], "a new T within a size class must compile nothing"
     assert not any(kernel["atomics"] for kernel in kernels(report))
 
@@ -80,6 +81,13 @@ def check_loads_and_stores(architecture, report):
         assert kernel["tma"] == (architecture in ("sm_90", "sm_100")), kernel
     for kernel in kernels(report, "train", named=("_product", "_outer", "_combine")):
         assert kernel["wide_stores"], kernel
+
+
+def check_frozen_weights(architecture, report):
+    work = ("frozen_generate", "frozen_apart", "frozen_train")
+    for kernel in kernels(report, *work, named=("_product", "_up", "_down")):
+        assert kernel["tensor_cores"] == [TENSOR_CORES[architecture]], kernel
+        assert 16 in kernel["copy_bytes"] and not kernel["converts_integers"] and kernel["spilled"] <= 16, kernel
 
 
 def check_registers(report):

@@ -5,10 +5,12 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch._subclasses import FakeTensorMode
 
 import moiety
 from moiety.kernels import Activation, PerExpert
-from moiety.kernels.gpu import batched, grouped_mm
+from moiety.kernels.activation import NAMED
+from moiety.kernels.gpu import batched, elementwise, grouped_mm
 from moiety.kernels.gpu.grouped_mm import GroupedMM
 from moiety.kernels.reference import Call, Needs, Reference
 from tests.kernels.problems import assert_matches_oracle, assert_near, exact_results, problem, results
@@ -166,6 +168,18 @@ def test_generation_needs_no_grouped_product(monkeypatch, dtype):
         y = moiety.expert_ffn(**arguments | {"w_up": PerExpert(arguments["w_up"])}, backend="grouped_mm")
     assert y.dtype == dtype
     assert_near(y, expected, dtype)
+
+
+@pytest.mark.parametrize("activation", NAMED.values(), ids=NAMED)
+def test_cuda_s_autocast_does_not_widen_the_rows(activation):
+    """It has other rules than the CPU's. Fake tensors follow them without a card."""
+    with FakeTensorMode():
+        pre = torch.empty(3, 8, dtype=torch.bfloat16, device="cuda")
+        torch.set_autocast_enabled("cuda", True)
+        try:
+            assert elementwise.activate(activation, pre).dtype == torch.bfloat16
+        finally:
+            torch.set_autocast_enabled("cuda", False)
 
 
 def test_large_experts_are_not_copied():

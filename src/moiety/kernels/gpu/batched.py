@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from moiety.kernels.gpu.elementwise import activate
+from moiety.kernels.gpu.unpacking import unpack
 from moiety.kernels.reference import Call
-from moiety.kernels.weights import Parts, is_transposed, shape_of, stacked
+from moiety.kernels.weights import Parts, is_frozen, is_transposed, shape_of, stacked, storage_of
 
 _MAX_COPIED_BYTES = 128 << 20  # copying more should take longer than the launches that it saves
 
@@ -17,7 +18,9 @@ def suits(call: Call) -> bool:
     experts, width, n = shape_of(call.w_down)
     slots = call.expert_ids.numel()
     copied = slots * (call.activation.branches + 1) * width * n * call.w_down[0].element_size()
-    return 0 < copied <= _MAX_COPIED_BYTES and call.max_rows == slots <= experts
+    # Only the host can choose among separate tensors.
+    apart = any(is_frozen(weight) and storage_of(weight).pieces for weight in (call.w_up, call.w_down))
+    return 0 < copied <= _MAX_COPIED_BYTES and call.max_rows == slots <= experts and not apart
 
 
 def forward(call: Call) -> Tensor:
@@ -32,8 +35,10 @@ def forward(call: Call) -> Tensor:
 
 def _multiply(vectors: Tensor, weight: Parts, bias: Tensor | None, chosen: Tensor) -> Tensor:
     """[slots, out], from one vector a slot or one a token."""
-    # The copy keeps the weight's order in memory.
-    matrices = stacked(weight).mT[chosen] if is_transposed(weight) else stacked(weight)[chosen].mT
+    if is_frozen(weight):
+        matrices = unpack(weight, chosen).mT
+    else:  # the copy keeps the weight's order in memory
+        matrices = stacked(weight).mT[chosen] if is_transposed(weight) else stacked(weight)[chosen].mT
     rows = vectors[:, None].expand(-1, len(chosen) // len(vectors), -1).reshape(len(chosen), 1, -1)
     out = torch.bmm(rows, matrices.to(rows.dtype)).squeeze(1)
     return out if bias is None else out.add_(bias[chosen].to(rows.dtype))

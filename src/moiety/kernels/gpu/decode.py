@@ -1,29 +1,38 @@
 """The forward pass for so few tokens that they rarely share an expert: two launches, and no sort.
 
 Each slot reads its expert's matrices as vectors times a matrix. Tokens vary fastest over the programs, so slots that do
-share an expert ask for the same lines at the same time, and L2 serves all but the first.
+share an expert ask for the same lines at the same time, and L2 serves all but the first. A frozen weight leaves no
+time for such multiplications beside its decoding, so tensor cores do them.
 """
+
+from dataclasses import replace
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from moiety.kernels.gpu.activation import gated, plain
-from moiety.kernels.gpu.language import accumulator, get, launch, narrow, put
+from moiety.kernels.gpu.encodings import decoded
+from moiety.kernels.gpu.language import accumulator, get, launch, multiply_add, narrow, precision, put
 from moiety.kernels.gpu.matrices import locate, matrix_of
 from moiety.kernels.gpu.sorting import read_ids
-from moiety.kernels.gpu.tiles import Card, blocks, power_of_two
+from moiety.kernels.gpu.tiles import Card, Tile, blocks, fitted_to_frozen, power_of_two
 from moiety.kernels.reference import Call
-from moiety.kernels.weights import shape_of
+from moiety.kernels.weights import Parts, is_frozen, is_transposed, shape_of
 
 _MAX_K = 16
+_LANES = tl.constexpr(_MAX_K)  # also the fewest vectors that every card's tensor cores take
 _MAX_SLOTS = 64
+_SECTOR = 8  # the integer encodings' rows whose words fill 32 bytes, the least that memory serves
 
 
 def suits(call: Call) -> bool:
     tokens, k = call.expert_ids.shape
     rarely_shared = tokens == 1 or tokens * k <= min(shape_of(call.w_up)[0] // 4, _MAX_SLOTS)
-    rows_are_dense = call.w_up[0].stride(-1) == call.w_down[0].stride(-1) == 1
+    rows_are_dense = all(
+        not is_transposed(weight) if is_frozen(weight) else weight[0].stride(-1) == 1
+        for weight in (call.w_up, call.w_down)
+    )
     return rarely_shared and rows_are_dense and 0 < k <= _MAX_K and call.max_rows == tokens * k
 
 
@@ -34,7 +43,7 @@ def decode(card: Card, call: Call) -> Tensor:
     hidden, y = x.new_empty(tokens * k, n), x.new_empty(tokens, width)
     (up, up_table, up_layout), (down, down_table, down_layout) = locate(call.w_up), locate(call.w_down)
 
-    tile = card.tiles["vector"]
+    tile = _tile(card, call.w_up, call.activation.branches, x)
     launch(
         _up,
         tokens * k * blocks(n, tile.columns),
@@ -50,8 +59,10 @@ def decode(card: Card, call: Call) -> Tensor:
         up_layout,
         tile,
         call.activation,
+        precision(x.dtype),
         num_warps=tile.warps,
     )
+    tile = _tile(card, call.w_down, power_of_two(k), x)
     launch(
         _down,
         tokens * blocks(width, tile.columns),
@@ -68,14 +79,26 @@ def decode(card: Card, call: Call) -> Tensor:
         power_of_two(k),
         down_layout,
         tile,
+        precision(x.dtype),
         num_warps=tile.warps,
     )
     return y
 
 
+def _tile(card: Card, weight: Parts, parts: int, x: Tensor) -> Tile:
+    """Its columns are those of one part. In the table, a frozen weight's are those of all the parts."""
+    if not is_frozen(weight):
+        return card.tiles["vector"]
+    tile = card.tiles["frozen_vector"]
+    columns = max(tile.columns // parts, _SECTOR)
+    tile = replace(tile, depth=tile.depth * tile.columns // (parts * columns))
+    return replace(fitted_to_frozen(tile, columns, shape_of(weight)[2], x.dtype, weight[1].dtype), columns=columns)
+
+
 @triton.jit
 def _project(
     vectors: tl.tensor,
+    distinct: tl.constexpr,
     weight: tl.tensor,
     table: tl.tensor,
     bias: tl.tensor,
@@ -85,17 +108,45 @@ def _project(
     count: tl.tensor,
     layout: tl.constexpr,
     tile: tl.constexpr,
+    precision: tl.constexpr,
 ) -> tl.tensor:
     """[parts, columns]: each part's vector times `count` rows of its expert's matrix, rounded as a stored row would be.
 
-    `vectors`, `expert` and `first` are [parts, 1]. The rows start at `first` and are `spacing` apart.
+    `vectors` points to `distinct` of them: one for all parts, or one each. `expert` and `first` are [parts, 1].
+    The rows start at `first` and are `spacing` apart.
     """
+    dtype: tl.constexpr = vectors.dtype.element_ty
+    live, column = expert < layout.experts, tl.arange(0, tile.columns)[None, :]
+    expert, count = tl.where(live, expert, 0), tl.where(live, count, 0)
+    if layout.encoding is None:
+        result = _plain_sums(vectors, distinct, weight, table, expert, first, spacing, count, layout, tile)
+    else:
+        result = _frozen_sums(vectors, distinct, weight, table, expert, first, spacing, count, layout, tile, precision)
+    if bias is not None:
+        biases = get(bias + expert.to(tl.int64) * layout.width + first + column * spacing, column < count)
+        result += narrow(biases, dtype).to(tl.float32)
+    return narrow(result, dtype).to(tl.float32)
+
+
+@triton.jit
+def _plain_sums(
+    vectors: tl.tensor,
+    distinct: tl.constexpr,
+    weight: tl.tensor,
+    table: tl.tensor,
+    expert: tl.tensor,
+    first: tl.tensor,
+    spacing: tl.constexpr,
+    count: tl.tensor,
+    layout: tl.constexpr,
+    tile: tl.constexpr,
+) -> tl.tensor:
     dtype: tl.constexpr = vectors.dtype.element_ty
     parts: tl.constexpr = expert.shape[0]
     columns: tl.constexpr = tile.columns
     depth: tl.constexpr = tile.depth // parts
-    live = expert < layout.experts
-    expert, count = tl.where(live, expert, 0), tl.where(live, count, 0)
+    if distinct > 1:
+        vectors += tl.arange(0, parts)[:, None] * layout.depth
     starts = matrix_of(weight, table, expert, layout) + first.to(tl.int64) * layout.width_stride
 
     # One block a column, each shaped like the vectors. A single block would be shuffled through shared memory.
@@ -104,7 +155,7 @@ def _project(
         totals += (accumulator(parts, depth),)  # type: ignore[assignment]
     for step in tl.range(0, layout.depth, depth, num_stages=tile.stages):
         at = step + tl.arange(0, depth)[None, :]
-        mask = live & (at < layout.depth)
+        mask = (count > 0) & (at < layout.depth)
         vector, added = get(vectors + at, mask), ()
         for index in tl.static_range(columns):
             values = tl.load(starts + index * spacing * layout.width_stride + at, mask & (index < count), 0.0)
@@ -115,10 +166,47 @@ def _project(
     result = accumulator(parts, columns)
     for index in tl.static_range(columns):
         result = tl.where(column == index, tl.sum(totals[index], 1, keep_dims=True), result)
-    if bias is not None:
-        biases = get(bias + expert.to(tl.int64) * layout.width + first + column * spacing, column < count)
-        result += narrow(biases, dtype).to(tl.float32)
-    return narrow(result, dtype).to(tl.float32)
+    return result
+
+
+@triton.jit
+def _frozen_sums(
+    vectors: tl.tensor,
+    distinct: tl.constexpr,
+    weight: tl.tuple,
+    table: tl.tensor,
+    expert: tl.tensor,
+    first: tl.tensor,
+    spacing: tl.constexpr,
+    count: tl.tensor,
+    layout: tl.constexpr,
+    tile: tl.constexpr,
+    precision: tl.constexpr,
+) -> tl.tensor:
+    """All the parts' rows times all their vectors, of which each row keeps its own part's."""
+    dtype: tl.constexpr = vectors.dtype.element_ty
+    parts: tl.constexpr = expert.shape[0]
+    columns: tl.constexpr = tile.columns
+    column, part = tl.arange(0, columns)[None, :], tl.arange(0, parts)[:, None]
+    row, live = _in_memory_order(first + column * spacing, spacing), _in_memory_order(column < count, spacing)
+    owner = _in_memory_order(part + tl.zeros_like(column), spacing)
+    expert = _in_memory_order(expert + tl.zeros_like(column), spacing)
+    lane = tl.arange(0, _LANES)
+    starts, used = (vectors + lane * layout.depth)[:, None], (lane < distinct)[:, None]
+
+    total = accumulator(parts * columns, _LANES)
+    for step in tl.range(0, layout.depth, tile.depth, num_stages=tile.stages):
+        at = step + tl.arange(0, tile.depth)[None, :]
+        values = decoded(weight, table, expert, row, live, step, tile.depth, layout, dtype)
+        total = multiply_add(values, tl.load(starts + at, used & (at < layout.depth), 0.0).T, total, precision)
+    sums = tl.sum(tl.where(lane[None, :] == owner[:, None] % distinct, total, 0.0), 1)
+    return sums.reshape(parts, columns) if spacing == 1 else sums.reshape(columns, parts).T
+
+
+@triton.jit
+def _in_memory_order(cells: tl.tensor, spacing: tl.constexpr) -> tl.tensor:
+    """[parts, columns] as a vector. Interleaved parts alternate."""
+    return (cells if spacing == 1 else cells.T).reshape(cells.numel)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -134,6 +222,7 @@ def _up(
     layout: tl.constexpr,
     tile: tl.constexpr,
     activation: tl.constexpr,
+    precision: tl.constexpr,
 ) -> None:
     """Some hidden units of one slot, from both branches at once."""
     n: tl.constexpr = layout.width // activation.branches
@@ -142,7 +231,9 @@ def _up(
     branch = tl.arange(0, activation.branches)[:, None]
     first = 2 * start + branch if activation.interleaved else start + n * branch
     expert = tl.zeros_like(branch) + read_ids(ids, slot, slot < count, layout.experts)[0]
-    pre = _project(x + slot // k * layout.depth, weight, table, bias, expert, first, spacing, n - start, layout, tile)
+    pre = _project(
+        x + slot // k * layout.depth, 1, weight, table, bias, expert, first, spacing, n - start, layout, tile, precision
+    )
     unit = start + tl.arange(0, tile.columns)
     if activation.gated:
         gate, up = tl.split(pre.T)
@@ -166,14 +257,15 @@ def _down(
     parts: tl.constexpr,
     layout: tl.constexpr,
     tile: tl.constexpr,
+    precision: tl.constexpr,
 ) -> None:
     """Some columns of one token, from all its slots at once."""
     token, start = tl.program_id(0) % tokens, tl.program_id(0) // tokens * tile.columns
     choice = tl.arange(0, parts)[:, None]
     slot = token * k + choice
     expert, faulty = read_ids(ids, slot, choice < k, layout.experts)
-    vectors, first = hidden + slot * layout.depth, tl.zeros_like(choice) + start
-    outputs = _project(vectors, weight, table, bias, expert, first, 1, layout.width - start, layout, tile)
+    vectors, first = hidden + token * k * layout.depth, tl.zeros_like(choice) + start
+    outputs = _project(vectors, k, weight, table, bias, expert, first, 1, layout.width - start, layout, tile, precision)
     terms = tl.where(faulty, float("nan"), outputs * get(gates + slot, expert < layout.experts))
     column = start + tl.arange(0, tile.columns)
     put(y + token * layout.width + column, tl.sum(terms, 0), column < layout.width)

@@ -1,6 +1,7 @@
 """`Activation` in torch's operators and in the rows' own type. SwiGLU, the usual one, takes the fewest passes."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +14,7 @@ _SWIGLU = Activation()
 
 def activate(activation: Activation, pre: Tensor) -> Tensor:
     if activation != _SWIGLU:
-        return activation(pre)
+        return activation(pre).to(pre.dtype)  # on CUDA, autocast squares in float32
     gate, up = pre.tensor_split(2, 1)
     return F.silu(gate).mul_(up)
 
@@ -21,7 +22,7 @@ def activate(activation: Activation, pre: Tensor) -> Tensor:
 def linearize(activation: Activation, pre: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
     """The hidden values, and a function from their gradient, which it may overwrite, to that of `pre`."""
     if activation != _SWIGLU:
-        hidden, through, *_ = torch.func.vjp(activation, pre)
+        hidden, through, *_ = torch.func.vjp(partial(activate, activation), pre)
         return hidden, lambda d_hidden: through(d_hidden)[0]
     gate, up = pre.tensor_split(2, 1)
     opened = F.silu(gate)

@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moiety.kernels.gpu import batched
+from moiety.kernels.gpu import batched, unpacking
 from moiety.kernels.gpu.elementwise import activate, linearize
 from moiety.kernels.grouping import Grouping, widen
 from moiety.kernels.reference import Call, Needs, Reference
-from moiety.kernels.weights import Parts, shape_of, stacked, transposed
+from moiety.kernels.weights import Parts, is_frozen, shape_of, stacked, transposed
 
 _MAX_GROUPS = 1023  # torch's CUDA kernel sets up its groups in one thread block
 _ALIGNMENT = 16  # bytes
@@ -23,7 +23,9 @@ class GroupedMM(Reference):
 
     def product(self, rows: Tensor, weight: Parts, bias: Tensor | None, offsets: Tensor | None) -> Tensor:
         if offsets is None:
-            return super().product(rows, weight, bias, offsets)
+            return super().product(
+                rows, [unpacking.unpack(weight, [0])] if is_frozen(weight) else weight, bias, offsets
+            )
         return _clear_spare_rows(self._multiply(rows, weight, bias, offsets), offsets)
 
     def outer(self, left: Tensor, right: Tensor, offsets: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -78,6 +80,8 @@ class GroupedMM(Reference):
 
     def _multiply(self, rows: Tensor, weight: Parts, bias: Tensor | None, offsets: Tensor) -> Tensor:
         """`product`, with anything in the spare rows."""
+        if is_frozen(weight):
+            return self._multiply_frozen(rows, weight, bias, offsets)
         _, width, _ = shape_of(weight)
         if not _is_supported(rows, width, offsets):
             return super().product(rows, weight, bias, offsets)
@@ -87,6 +91,25 @@ class GroupedMM(Reference):
             experts = torch.searchsorted(offsets[1:-1], torch.arange(len(rows), device=rows.device), right=True)
             out += bias.to(rows.dtype).index_select(0, experts)
         return out.contiguous()
+
+    def _multiply_frozen(self, rows: Tensor, weight: Parts, bias: Tensor | None, offsets: Tensor) -> Tensor:
+        """Decodes a few experts at a time, and no idle one. For that the host must read the offsets."""
+        (experts, width, depth), bounds = shape_of(weight), offsets.tolist()
+        busy = [expert for expert in range(experts) if bounds[expert] < bounds[expert + 1]]
+        on_device = torch.tensor(busy, dtype=torch.int64, device=rows.device)
+        edges, bias = F.pad(offsets[1:][on_device], (1, 0)), None if bias is None else bias[on_device]
+        out = rows.new_empty(len(rows), width)
+        step = min(max(unpacking.WEIGHTS_AT_ONCE // (width * depth), 1), _MAX_GROUPS)
+        for first in range(0, len(busy), step):
+            some = busy[first : first + step]
+            start, stop = bounds[some[0]], bounds[some[-1] + 1]
+            out[start:stop] = self._multiply(
+                rows[start:stop],
+                [unpacking.unpack(weight, some)],
+                None if bias is None else bias[first : first + step],
+                edges[first : first + step + 1] - start,
+            )
+        return out
 
 
 def _tokens(groups: Grouping) -> Tensor:

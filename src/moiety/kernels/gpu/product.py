@@ -10,11 +10,22 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moiety.kernels.activation import Activation
+from moiety.kernels.gpu.encodings import decoded
 from moiety.kernels.gpu.epilogues import activate, differentiate, store
 from moiety.kernels.gpu.language import accumulator, banded, get, launch, multiply_add, narrow, precision
 from moiety.kernels.gpu.matrices import Layout, locate, matrix_of
-from moiety.kernels.gpu.tiles import MEDIUM_ROWS, SHALLOW_DEPTH, Card, Tile, blocks, fitted, power_of_two
-from moiety.kernels.weights import Parts, shape_of
+from moiety.kernels.gpu.tiles import (
+    MEDIUM_ROWS,
+    SHALLOW_DEPTH,
+    Card,
+    Tile,
+    blocks,
+    fitted,
+    fitted_to_frozen,
+    power_of_two,
+)
+from moiety.kernels.grouping import widen
+from moiety.kernels.weights import Parts, is_frozen, is_transposed, shape_of
 
 
 class Rows(NamedTuple):
@@ -54,6 +65,9 @@ def multiply_and_activate(
     card: Card, rows: Rows, weight: Parts, bias: Tensor | None, offsets: Tensor, activation: Activation, keep_pre: bool
 ) -> tuple[Tensor, Tensor | None]:
     """The hidden values [R, n] and, if asked, the pre-activation."""
+    if is_frozen(weight) and is_transposed(weight):  # the up columns could begin in the middle of a word
+        whole = multiply(card, rows, weight, bias, offsets)
+        return activation(widen(whole)).to(whole.dtype), whole if keep_pre else None
     width = shape_of(weight)[1]
     hidden = rows.values.new_empty(rows.size, width // activation.branches)
     pre = rows.values.new_empty(rows.size, width) if keep_pre else None
@@ -85,6 +99,9 @@ def multiply_and_differentiate(
 def _prepare(card: Card, kind: str, rows: Rows, weight: Parts) -> tuple[Tile, Parts]:
     """The tile for this product, and the weight in the type that it should read."""
     experts, width, depth = shape_of(weight)
+    if is_frozen(weight):
+        tile = card.frozen_tile(rows.values.dtype, rows.size // experts)
+        return fitted_to_frozen(tile, width, depth, rows.values.dtype, weight[1].dtype), weight
     tile = card.product_tile(kind, rows.values.dtype, rows.size // experts)
     if rows.size // experts > MEDIUM_ROWS and weight[0].dtype != rows.values.dtype:
         # Tensor cores read weights straight from shared memory. Narrowing on the way suits only tiles bound by memory.
@@ -107,7 +124,8 @@ def _run(
     first, table, layout = locate(weight)
     paired = epilogue == "activate" and activation is not None and activation.gated and not activation.interleaved
     row_map = _describe(values, [tile.rows, tile.depth]) if tile.tma and rows.slots is None else None
-    weight_map = _describe_weight(first, layout, tile, paired) if tile.tma and table is None else None
+    describable = tile.tma and table is None and layout.encoding is None
+    weight_map = _describe_weight(first, layout, tile, paired) if describable else None
     if tile.tma and values.is_cuda:
         # Triton encodes descriptors before it makes sure of a CUDA context, which autograd's thread may not have yet.
         with torch.cuda.device_of(values):
@@ -183,7 +201,7 @@ def _columns(block: tl.tensor, width: tl.constexpr, count: tl.constexpr, paired:
     else:
         column = block * count + lane
         exists = column < width
-    return column[None, :], exists[None, :]
+    return column, exists
 
 
 @triton.jit
@@ -265,10 +283,11 @@ def _one_tile(
     if not plan.rows_by_tma:
         source = row if slots is None else tl.load(slots + row, live, 0).to(tl.int32) // plan.k
         row_starts = values + source.to(tl.int64) * layout.depth
-    if not plan.weight_by_tma:
-        column_starts = matrix_of(weight, table, expert, layout) + column.to(tl.int64) * layout.width_stride
+    if layout.encoding is None and not plan.weight_by_tma:
+        column_starts = matrix_of(weight, table, expert, layout) + column.to(tl.int64)[None, :] * layout.width_stride
 
-    total = accumulator(tile.rows, tile.columns)
+    # Hopper's tensor cores take only their left operand from registers, so a frozen weight goes on that side.
+    total = accumulator(tile.rows, tile.columns) if layout.encoding is None else accumulator(tile.columns, tile.rows)
     for step in range(0, layout.depth, tile.depth):
         at = step + term
         inside = (at < layout.depth) | (layout.depth % tile.depth == 0)
@@ -276,15 +295,25 @@ def _one_tile(
             left = values.load([first_row, step])
         else:
             left = tl.load(row_starts + at[None, :], live & inside[None, :], 0.0)
-        if plan.weight_by_tma:
-            right = _fetch_weight(weight, expert, block, step, layout, tile, plan.paired)
+        if layout.encoding is not None:
+            if layout.transposed:
+                right = decoded(weight, table, expert, at, inside, block * tile.columns, tile.columns, layout, dtype).T
+            else:
+                right = decoded(weight, table, expert, column, exists, step, tile.depth, layout, dtype)
+            total = multiply_add(right, left.T, total, precision)
         else:
-            along = at.to(tl.int64)[:, None] * layout.depth_stride
-            right = tl.load(column_starts + along, exists & inside[:, None], 0.0)
-        total = multiply_add(left, narrow(right, dtype), total, precision)
+            if plan.weight_by_tma:
+                right = _fetch_weight(weight, expert, block, step, layout, tile, plan.paired)
+            else:
+                along = at.to(tl.int64)[:, None] * layout.depth_stride
+                right = tl.load(column_starts + along, exists[None, :] & inside[:, None], 0.0)
+            total = multiply_add(left, narrow(right, dtype), total, precision)
+    if layout.encoding is not None:
+        total = total.T
 
     if bias is not None:
-        total += narrow(get(bias + expert.to(tl.int64) * layout.width + column, exists), dtype).to(tl.float32)
+        biases = get(bias + expert.to(tl.int64) * layout.width + column[None, :], exists[None, :])
+        total += narrow(biases, dtype).to(tl.float32)
     place = (row.to(tl.int64), live)
     if plan.epilogue == "store":
         store(tensors[0], place, block * tile.columns, total, layout.width, layout.width)

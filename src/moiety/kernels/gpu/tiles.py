@@ -54,6 +54,13 @@ class Card:
             return self.tiles["float32"]
         return self.tiles["medium" if rows_per_expert <= MEDIUM_ROWS else kind]
 
+    def frozen_tile(self, dtype: torch.dtype, rows_per_expert: int) -> Tile:
+        if rows_per_expert <= SHORT_ROWS:
+            return self.tiles["frozen_short"]
+        if dtype == torch.float32:
+            return self.tiles["float32"]
+        return self.tiles["frozen_medium" if rows_per_expert <= MEDIUM_ROWS else "frozen_tall"]
+
 
 @cache
 def fitted(tile: Tile, rows: int, columns: int, depth: int, dtype: torch.dtype) -> Tile:
@@ -64,6 +71,13 @@ def fitted(tile: Tile, rows: int, columns: int, depth: int, dtype: torch.dtype) 
         columns=min(tile.columns, max(32, power_of_two(columns))),
         depth=max(16, min(tile.depth * 2 // dtype.itemsize, power_of_two(depth))),
     )
+
+
+@cache
+def fitted_to_frozen(tile: Tile, columns: int, depth: int, dtype: torch.dtype, stored: torch.dtype) -> Tile:
+    """The same for a frozen weight. The table's depth is for packed bytes, and a step decodes at least 32 terms."""
+    terms = min(tile.depth // max(dtype.itemsize // 2, stored.itemsize), power_of_two(depth))
+    return replace(fitted(tile, tile.rows, columns, depth, dtype), depth=max(32, terms))
 
 
 def power_of_two(size: int) -> int:

@@ -12,10 +12,13 @@ import typer
 from torch import Tensor
 
 from moiety.kernels.activation import Activation
+from moiety.kernels.encodings import ENCODINGS, MXFP4_BLOCK, Storage, group_size
+from moiety.kernels.frozen import FrozenWeight
 from moiety.kernels.gpu.backend import Triton
 from moiety.kernels.gpu.choice import by_name
 from moiety.kernels.gpu.tiles import TABLE, Card, Tile, format_table, read_table
 from moiety.kernels.reference import Call, Needs
+from moiety.kernels.weights import Parts
 
 
 class Work(NamedTuple):
@@ -28,6 +31,7 @@ class Work(NamedTuple):
     experts: int = 128
     k: int = 8
     dtype: torch.dtype = torch.bfloat16
+    encoding: str | None = None
 
 
 WORK = {
@@ -40,16 +44,25 @@ WORK = {
     "backward": Work(32768, backward=True),
     "outer": Work(32768, backward=True),
     "float32": Work(2048, dtype=torch.float32),
+    "frozen_vector": Work(1, encoding="int4"),
+    "frozen_short": Work(16, encoding="int4"),
+    "frozen_medium": Work(512, encoding="int4"),
+    "frozen_tall": Work(8192, encoding="int4"),
 }
 
 # rows, columns, depth, warps, stages
 _TALL = [(128, 256, 64, 8, 4), (128, 256, 64, 8, 3), (256, 128, 64, 8, 3), (128, 128, 64, 8, 4), (128, 128, 64, 4, 3),
          (128, 128, 32, 4, 4)]  # fmt: skip
+_FROZEN_SHORT = [(16, c, depth, c // 16, s) for c in (32, 64, 128) for depth in (128, 256) for s in (3, 4)]
 _SHAPES = {
     "vector": [(1, c, depth, depth // 256, s) for c in (2, 4, 8) for depth in (1024, 2048) for s in (1, 3)],
     "short": [(16, c, depth, 4, s) for c in (32, 64, 128) for depth in (64, 128, 256) for s in (3, 5)],
     "medium": [(64, c, depth, 4, s) for c in (64, 128) for depth in (32, 64, 128) for s in (3, 4)],
     "float32": [(64, 64, 32, 4, 3), (64, 64, 64, 4, 3), (128, 64, 32, 4, 3), (128, 128, 32, 8, 3)],
+    "frozen_vector": _FROZEN_SHORT,
+    "frozen_short": _FROZEN_SHORT,
+    "frozen_medium": [(64, c, depth, 4, s) for c in (64, 128) for depth in (64, 128) for s in (3, 4)],
+    "frozen_tall": [(128, 128, 64, 8, 3), (128, 128, 128, 8, 3), (128, 64, 64, 4, 4), (256, 128, 64, 8, 3)],
 }
 _CLEAR_GAIN = 0.995  # a challenger must beat the noise, or the table would change at every run
 
@@ -96,15 +109,34 @@ def _runner(work: Work, device: torch.device) -> Callable[[Card], list[Tensor]]:
     def normal(*shape: int, scale: float = 1.0) -> Tensor:
         return torch.randn(shape, generator=generator, device=device, dtype=work.dtype).mul_(scale)
 
+    def weight(out: int, width: int) -> Parts:
+        if work.encoding is None:
+            return [normal(work.experts, out, width, scale=width**-0.5)]
+        return random_frozen(work.encoding, (work.experts, out, width), work.dtype, device).parts
+
     gates, ids = normal(work.tokens, work.experts).float().softmax(1).topk(work.k)
-    w_up = normal(work.experts, 2 * work.n, work.d, scale=work.d**-0.5)
-    w_down = normal(work.experts, work.d, work.n, scale=work.n**-0.5)
-    call = Call(normal(work.tokens, work.d), ids, gates, [w_up], [w_down], None, None, Activation(), ids.numel())
+    w_up, w_down = weight(2 * work.n, work.d), weight(work.d, work.n)
+    call = Call(normal(work.tokens, work.d), ids, gates, w_up, w_down, None, None, Activation(), ids.numel())
     if not work.backward:
         return lambda card: [Triton(card).ffn_forward(call, False)[0]]
     pre, dy = normal(ids.numel(), 2 * work.n), normal(work.tokens, work.d)
     needs = Needs(x=True, gates=True, w_up=True, w_down=True, b_up=False, b_down=False)
     return lambda card: [value for value in Triton(card).ffn_backward(call, pre, dy, needs) if value is not None]
+
+
+def random_frozen(encoding: str, shape: tuple[int, int, int], dtype: torch.dtype, device: torch.device) -> FrozenWeight:
+    """A weight to time. Every byte of it is one from 48 to 55: a valid code, setting and scale in each encoding."""
+    block = {"fp8": (128, 128), "mxfp4": (1, MXFP4_BLOCK)}.get(encoding, (1, group_size(shape[2])))
+    storage, generator = Storage(*shape, ENCODINGS.index(encoding), 0, *block), torch.Generator(device).manual_seed(0)
+    tensors = [
+        torch.randint(
+            48, 56, (*size[:-1], size[-1] * kind.itemsize), generator=generator, dtype=torch.uint8, device=device
+        ).view(kind)
+        for size, (kind, *_) in zip(storage.shapes(), storage.dtypes(), strict=True)
+    ]
+    if encoding == "mxfp4":
+        tensors[1] += 68  # powers near 2^-7, so that no result underflows
+    return FrozenWeight.of(encoding, shape, dtype, tensors[0], tensors[1] if tensors[1:] else ())
 
 
 def _time_graph(run: Callable) -> float:
