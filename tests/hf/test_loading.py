@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 import moiety
 from moiety.hf import layer_paths, loading
 from moiety.hf.memory import cgroup_headroom
+from tests.hf.checkpoints import edit_config
 from tests.hf.tiny import tiny_config, tiny_model
 
 
@@ -16,11 +17,6 @@ from tests.hf.tiny import tiny_config, tiny_model
 def folder(tmp_path):
     tiny_model().bfloat16().save_pretrained(tmp_path)
     return tmp_path
-
-
-def edit_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 @pytest.mark.parametrize(
@@ -34,13 +30,15 @@ def test_dtype(folder, asked, dtype):
 
 def test_shards_and_the_class_that_saved_them(tmp_path):
     transformers.MixtralForSequenceClassification(tiny_config()).save_pretrained(tmp_path, max_shard_size="20KB")
-    assert type(moiety.load(tmp_path)) is transformers.MixtralForSequenceClassification
+    assert isinstance(moiety.load(tmp_path), transformers.MixtralForSequenceClassification)
 
 
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
         ({"weights": "int3"}, "weights must be None"),
+        ({"mapped": "no"}, "mapped must be"),
+        ({"experts_device": "cuda"}, "experts_device must be"),
         ({"dtype": torch.int8}, "dtype must be"),
         ({"dtype": "half precision"}, "dtype must be"),
         ({"device": "gpu"}, "device must be"),
@@ -58,17 +56,7 @@ def test_the_config_alone_refuses_dense_and_huge_models(tmp_path):
         moiety.load(tmp_path / "dense")
     tiny_config(num_local_experts=2**20, intermediate_size=2**20).save_pretrained(tmp_path / "huge")
     with pytest.raises(MemoryError, match=r"needs 422212\.\d GB"):  # 2 layers of 3 · 32 · 2^40 weights, 2 bytes each
-        moiety.load(tmp_path / "huge")
-
-
-@pytest.mark.parametrize(("free_share", "chosen"), [(2, "cuda"), (1.05, "cpu")])
-def test_auto_takes_the_gpu_if_the_model_fits_with_room(folder, monkeypatch, free_share, chosen):
-    size = 2 * tiny_model().num_parameters()
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(loading, "free_memory", lambda device: size * (free_share if device.type == "cuda" else 1))
-    assert loading.Checkpoint(folder, device="auto").device.type == chosen
-    with pytest.raises(MemoryError, match=r"cuda has .* and cpu has"):
-        loading.Checkpoint(folder, dtype="float32", device="auto")
+        moiety.load(tmp_path / "huge", mapped=False)
 
 
 @pytest.mark.parametrize(

@@ -2,12 +2,14 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from moiety.hf.gates import known_gate
+from moiety.hf.offload import ToCpu, is_left_behind
 from moiety.hf.swap import FUSED, GROUPED, ORIGINAL, Swapped
 from moiety.hf.tuned import kernels_serve
 from moiety.kernels import Activation, Weight, expert_ffn, group_by_expert, grouped_linear
@@ -59,13 +61,19 @@ class HookedExperts(Swapped):
     """Experts with the layout and the call that `use_experts_implementation` prescribes."""
 
     _may_fuse: bool
+    down_proj: Tensor
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         routed = args
         if kwargs:  # the families disagree on the names
             routed = inspect.signature(super().forward).bind(*args, **kwargs).args
-        bank = _bank(self, routed[0]) if len(routed) == 3 and routed[0].dim() == 2 else None
-        return super().forward(*args, **kwargs) if bank is None else bank(*routed)
+        if len(routed) == 3 and routed[0].dim() == 2:
+            weight = self.down_proj
+            if is_left_behind(weight, routed[0]):
+                return ToCpu(weight.dtype)(partial(HookedExperts.forward, self), *routed)
+            if (bank := _bank(self, routed[0])) is not None:
+                return bank(*routed)
+        return super().forward(*args, **kwargs)
 
     def path(self) -> str:
         return path_of(_bank(self, self.down_proj))

@@ -13,9 +13,12 @@ from torch import Tensor, nn
 
 from moiety.hf.experts import ExpertBank, path_of
 from moiety.hf.gates import plain_activation
+from moiety.hf.offload import ToCpu, is_left_behind
+from moiety.hf.stored import joined, kind_of
 from moiety.hf.swap import GROUPED, ORIGINAL, Swapped, is_unobserved
 from moiety.hf.tuned import kernels_serve
-from moiety.kernels import PerExpert, group_by_expert, grouped_linear
+from moiety.kernels import FrozenWeight, PerExpert, Weight, group_by_expert, grouped_linear
+from moiety.layers.dispatcher import Dispatcher
 
 
 class Llama4Block(Swapped):
@@ -26,7 +29,9 @@ class Llama4Block(Swapped):
     shared_expert: nn.Module
 
     def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
-        bank = self._bank(hidden_states)
+        weight = next(self.experts.parameters())
+        is_apart = is_left_behind(weight, hidden_states)
+        bank = self._bank(weight if is_apart else hidden_states)
         if bank is None:
             return super().forward(hidden_states)
         x = hidden_states.flatten(0, -2)
@@ -34,7 +39,8 @@ class Llama4Block(Swapped):
         gates, expert_ids = scores.topk(self.router.top_k)
         # The gate scales the input, so each slot is a token of its own.
         slots = (x[:, None] * gates[..., None]).flatten(0, 1)
-        outputs = bank(slots, expert_ids.reshape(-1, 1), gates.new_ones(slots.shape[0], 1))
+        dispatcher = ToCpu(weight.dtype) if is_apart else Dispatcher()
+        outputs = dispatcher(bank.__call__, slots, expert_ids.reshape(-1, 1), gates.new_ones(slots.shape[0], 1))
         shared = self.shared_expert(x)
         return shared + outputs.unflatten(0, gates.shape).sum(1).to(shared.dtype), logits
 
@@ -78,8 +84,13 @@ def _switch_bank(experts: Sequence[Any], x: Tensor) -> ExpertBank | None:
     if fused is None and next(act.parameters(), None) is not None:
         return None  # each expert has learnt its own function
     activation = fused if fused is not None and not _drop_rate(dropout) else lambda pre: dropout(act(pre))
-    w_up, w_down = PerExpert(e.wi.weight for e in experts), PerExpert(e.wo.weight for e in experts)
+    w_up, w_down = _as_one([e.wi.weight for e in experts]), _as_one([e.wo.weight for e in experts])
     return ExpertBank(len(experts), w_up, w_down, activation)
+
+
+def _as_one(matrices: list[Tensor]) -> Weight:
+    first = matrices[0]
+    return joined(matrices, len(matrices), first.dtype) if isinstance(first, FrozenWeight) else PerExpert(matrices)
 
 
 def _is_stock_switch_expert(expert: Any, first: Any, x: Tensor) -> bool:
@@ -90,7 +101,7 @@ def _is_stock_switch_expert(expert: Any, first: Any, x: Tensor) -> bool:
             type(layer) is nn.Linear
             and layer.bias is None
             and kernels_serve(x, layer.weight)
-            and (layer.weight.shape, layer.weight.stride()) == (like.weight.shape, like.weight.stride())
+            and (kind_of(layer.weight), layer.weight.stride()) == (kind_of(like.weight), like.weight.stride())
             for layer, like in ((expert.wi, first.wi), (expert.wo, first.wo))
         )
         and type(expert.act) is type(first.act)
@@ -104,7 +115,7 @@ def _drop_rate(dropout: nn.Dropout) -> float:
 
 
 class DbrxExperts(Swapped):
-    """The gate and up projections are separate parameters, each [E * n, d]."""
+    """The gate and up projections are separate parameters, each [E * n, d], or [E, n, d] if frozen."""
 
     mlp: Any
     num_experts: int
@@ -113,7 +124,9 @@ class DbrxExperts(Swapped):
         if not self._is_served(hidden_states):
             return super().forward(hidden_states, top_k_index, top_k_weights)
         mlp, x = self.mlp, hidden_states.flatten(0, -2)
-        w_gate, w_up, w_down = (weight.unflatten(0, (self.num_experts, -1)) for weight in (mlp.w1, mlp.v1, mlp.w2))
+        w_gate, w_up, w_down = (
+            w if w.dim() == 3 else w.unflatten(0, (self.num_experts, -1)) for w in (mlp.w1, mlp.v1, mlp.w2)
+        )
         grouping = group_by_expert(top_k_index, self.num_experts)
         rows = grouping.gather(x)
         hidden = mlp.activation_fn(grouped_linear(rows, w_gate, grouping)) * grouped_linear(rows, w_up, grouping)
@@ -126,7 +139,7 @@ class DbrxExperts(Swapped):
     def _is_served(self, x: Tensor) -> bool:
         mlp = self.mlp
         return _is_stock(mlp, "DbrxExpertGLU") and all(
-            kernels_serve(x, weight) and weight.shape[1] == x.shape[-1] for weight in (mlp.w1, mlp.v1, mlp.w2)
+            kernels_serve(x, weight) and weight.shape[-1] == x.shape[-1] for weight in (mlp.w1, mlp.v1, mlp.w2)
         )
 
 

@@ -1,5 +1,6 @@
 """How much memory a model may take."""
 
+import ctypes
 import sys
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -18,7 +19,15 @@ def free_memory(device: torch.device) -> int | None:
     memory = psutil.virtual_memory()
     # macOS keeps little available, and compresses other programs to make room.
     free = memory.total if sys.platform == "darwin" else memory.available
-    return min([free, *cgroup_headroom(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))])
+    return min([free, *_data_headroom(), *cgroup_headroom(Path("/proc/self/cgroup"), Path("/sys/fs/cgroup"))])
+
+
+def _data_headroom() -> Iterator[int]:
+    """What `ulimit -d` leaves. It counts writable memory, and so not the files that Moiety maps."""
+    if sys.platform == "linux":
+        process = psutil.Process()
+        if (limit := process.rlimit(psutil.RLIMIT_DATA)[0]) != psutil.RLIM_INFINITY:
+            yield max(limit - process.memory_info().data, 0)
 
 
 def cgroup_headroom(membership: Path, mount: Path) -> Iterator[int]:
@@ -38,6 +47,12 @@ def cgroup_headroom(membership: Path, mount: Path) -> Iterator[int]:
                 # Cached files are not counted as used, since they give way.
                 figures = dict(entry.split() for entry in _read(folder / "memory.stat").splitlines())
                 yield max(int(limit) - int(figures.get(used_key, 0)), 0)
+
+
+def trim_heap() -> None:
+    """glibc keeps what is freed, and often cannot use it again for torch's aligned blocks."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _read(path: Path) -> str:

@@ -33,5 +33,5 @@ def weights_per_token(model: PreTrainedModel) -> tuple[int, int, int]:
     top_k = next((k for name in _TOP_K_NAMES if isinstance(k := getattr(config, name, None), int)), 1)
     lookups = {id(model.get_input_embeddings().weight), id(model.get_output_embeddings().weight)}
     body = [(name, weight) for name, weight in model.get_decoder().named_parameters() if id(weight) not in lookups]
-    used = sum(w[0].numel() * top_k if w.dim() == 3 and "experts" in name else w.numel() for name, w in body)
+    used = sum(w.shape[1:].numel() * top_k if w.dim() == 3 and "experts" in name else w.numel() for name, w in body)
     return used, head, head + sum(weight.numel() for _, weight in body)

@@ -1,5 +1,8 @@
-"""Atomic, versioned files."""
+"""Atomic, versioned files and folders."""
 
-from moiety.storage.tensors import load_tensors, save_tensors
+from moiety.storage.folders import check_unused, new_folder
+from moiety.storage.mapping import MappedFile
+from moiety.storage.streaming import stream_tensors
+from moiety.storage.tensors import check_format, load_tensors, save_tensors
 
-__all__ = ["load_tensors", "save_tensors"]
+__all__ = ["MappedFile", "check_format", "check_unused", "load_tensors", "new_folder", "save_tensors", "stream_tensors"]
