@@ -113,7 +113,7 @@ def kernel_calls(monkeypatch):
 def test_generation_runs_on_the_kernels(kernel_calls, family, cache, padding):
     mask, results = (torch.arange(11) >= torch.tensor([[padding], [0]])).long(), []
     for model in twins(family):
-        # The model itself, since `generate` may replay its steps.
+        model.model.norm.register_forward_hook(lambda *_: None)  # so that no step is replayed
         memory = StaticCache(model.config, max_cache_len=20) if cache else DynamicCache(config=model.config)
         with torch.no_grad():
             parts = [(0, 7), (7, 10), (10, 11)]

@@ -10,11 +10,11 @@ from torch import nn
 
 from moiety.balance.monitor import Method, listed
 from moiety.hf.adapting import adapt_routers
-from moiety.hf.attention import steer_attention
 from moiety.hf.decoding import Stepped, step_modules
 from moiety.hf.dense import DenseLinear
 from moiety.hf.experts import HookedExperts, uses_hook
 from moiety.hf.families import SwitchExperts, family_mixin
+from moiety.hf.fusing import FUSED_BETWEEN, fuse_between_products
 from moiety.hf.gates import rule_holds
 from moiety.hf.routers import AdaptedRouter
 from moiety.hf.swap import ORIGINAL, Swapped, is_wrapped, swap
@@ -53,8 +53,7 @@ def accelerate(
             swap(module, mixin)
         if isinstance(module, HookedExperts):
             module._may_fuse = rule_holds(module)
-    for module in model.modules():
-        steer_attention(module)
+    fuse_between_products(model)
     step_modules(
         model, [module for module in model.modules() if any(isinstance(c, AdaptedRouter) for c in module.children())]
     )
@@ -105,7 +104,7 @@ def _layers(
 
 
 def _mixin(module: nn.Module) -> type[Swapped] | None:
-    if isinstance(module, AdaptedRouter | Stepped):
+    if isinstance(module, (AdaptedRouter, Stepped, *FUSED_BETWEEN)):
         return None
     if isinstance(module, Swapped):
         return next(cls for cls in type(module).__mro__ if Swapped in cls.__bases__)

@@ -21,9 +21,14 @@ class FusedNorm(Swapped):
 
     def forward(self, *arguments: Any, **options: Any) -> Any:
         # By the module's mode too, and not by grad mode alone: a checkpoint's two passes must round alike.
-        if not (self.training or options) and len(arguments) == 1 and _kernel_serves(arguments[0], self.weight):
+        own, plain = super().forward, not (self.training or options) and len(arguments) == 1
+        if plain and _kernel_serves(arguments[0], self.weight) and _is_unpatched(own):
             return rms_norm(arguments[0], self.weight, getattr(self, self._eps_name), self._norm_kind)
-        return super().forward(*arguments, **options)
+        return own(*arguments, **options)
+
+
+def _is_unpatched(forward: Any) -> bool:
+    return bool(getattr(forward, "__globals__", {}).get("__name__", "").startswith(("transformers.", "torch.nn.")))
 
 
 def _kernel_serves(x: Tensor, weight: Tensor) -> bool:
@@ -43,7 +48,7 @@ def _kernel_serves(x: Tensor, weight: Tensor) -> bool:
 def fuse_norm(module: nn.Module) -> None:
     """Does nothing unless the module is an RMS norm of transformers or torch."""
     eps_name = next((name for name in ("variance_epsilon", "eps") if isinstance(vars(module).get(name), float)), None)
-    known = type(module).forward.__module__.startswith(("transformers.models.", "torch.nn."))
+    known = _is_unpatched(type(module).forward)
     if not (eps_name and known and [(name, p.dim()) for name, p in module.named_parameters()] == [("weight", 1)]):
         return
     if norm := _recognise(module, getattr(module, eps_name)):

@@ -6,7 +6,7 @@ code with a copy of that module's names, in which the function is ours.
 
 import inspect
 from collections.abc import Callable
-from functools import cache, partial
+from functools import lru_cache, partial
 from itertools import product
 from types import CellType, FunctionType
 from typing import Any
@@ -47,16 +47,18 @@ def _rebound(function: Any) -> Any:
     if inner := getattr(function, "__wrapped__", None):
         cells = tuple(CellType(_rebound(inner)) if cell == CellType(inner) else cell for cell in cells)
     elif _NAME in names:
-        names = names | {_NAME: partial(_apply, names[_NAME])}
+        names = names | {_NAME: partial(_apply, names)}
     copy = FunctionType(function.__code__, names, function.__name__, function.__defaults__, cells)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
 
 
-def _apply(own: Callable[..., Any], *tensors: Any, **options: Any) -> Any:
+def _apply(names: dict[str, Any], *tensors: Any, **options: Any) -> Any:
+    own = names[_NAME]
     if not options and len(tensors) == 4 and is_inference(tensors) and _fit(*tensors):
         query, key, cos, sin = tensors
-        if found := _recognise(own, query.dtype, query.shape[3], cos.shape[2]):
+        helpers = tuple(each for each in names.values() if type(each) is FunctionType)
+        if found := _recognise(own, helpers, query.dtype, query.shape[3], cos.shape[2]):
             half, by_position = found
             return tuple(rotate(x, cos, sin, half, _like(x, by_position)) for x in (query, key))
     return own(*tensors, **options)
@@ -81,9 +83,14 @@ def _like(x: Tensor, by_position: bool) -> Tensor:
     return allocate(x.shape, x.dtype)
 
 
-@cache
-def _recognise(own: Callable[..., Any], dtype: torch.dtype, width: int, angles: int) -> tuple[int, bool] | None:
-    """How far apart the columns of a pair are, and the results' order in memory. None unless every bit agrees."""
+@lru_cache
+def _recognise(
+    own: Callable[..., Any], helpers: object, dtype: torch.dtype, width: int, angles: int
+) -> tuple[int, bool] | None:
+    """How far apart the columns of a pair are, and the results' order in memory. None unless every bit agrees.
+
+    `helpers` only keys the cache: a patch of a function that `own` calls may change the answer.
+    """
     draw = partial(torch.randn, generator=torch.Generator().manual_seed(0), dtype=dtype, device="cpu")
     inputs, (cos, sin) = [draw(2, 5, heads, width).transpose(1, 2) for heads in (6, 3)], draw(2, 2, 5, angles)
     try:

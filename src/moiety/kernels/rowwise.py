@@ -41,13 +41,14 @@ class RowKernel:
         description = (source.hexdigest(), write.__name__, numbers, settings)
         writers = {"work": partial(_work, count=count, write=partial(write, numbers=numbers, **settings))}
         self.address = compiler.load(numbers.isa, description, writers)["work"]
-        self.worker, self.threads = _Worker(self.address), threads
+        self.worker, self.team = _Worker(self.address), threads.team
 
     def __call__(self, rows: int, row_bytes: int, *integers: int) -> None:
         step = -(-_TASK_BYTES // row_bytes)
         job = array("q", (0, rows, step, *integers))
-        if rows > 2 * step and (parallel := self.threads._parallel):
-            _Parallel(parallel)(self.address, job.buffer_info()[0], torch.get_num_threads(), 0)
+        parallel, threads, _, _ = self.team()
+        if parallel and rows > 2 * step:
+            _Parallel(parallel)(self.address, job.buffer_info()[0], threads, 0)
         else:
             self.worker(job.buffer_info()[0])
 

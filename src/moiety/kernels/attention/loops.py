@@ -9,7 +9,6 @@ from numba.extending import intrinsic
 from moiety.kernels.attention.layout import BLOCK, CHUNK, AttentionJob, Kernels, Plan, Row
 from moiety.kernels.cpu.emitter import I64
 from moiety.kernels.cpu.intrinsics import (
-    pointer_maker,
     call,
     ceil_div,
     clear,
@@ -17,6 +16,7 @@ from moiety.kernels.cpu.intrinsics import (
     int32s,
     int64s,
     jit,
+    pointer_maker,
     round_up,
     take_ticket,
     viewer,
