@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 from moiety.cli import app, terminal
 from moiety.inference import Chat
 from tests.hf.tiny import tiny_config
-from tests.inference.folders import VOCABULARY, only_letters, save, talking_model
+from tests.inference.folders import VOCABULARY, byte_tokenizer, only_letters, recite, save, talking_model
 
 
 @pytest.fixture(scope="module")
@@ -91,7 +91,7 @@ def test_encoder_decoder_and_multimodal_models(tmp_path):
 
 def test_unusable_models_get_one_line(tmp_path):
     transformers.GPT2Config(n_layer=1).save_pretrained(tmp_path / "dense")
-    tiny_config(num_local_experts=2**20, intermediate_size=2**20).save_pretrained(tmp_path / "huge")
+    tiny_config(hidden_size=2**20).save_pretrained(tmp_path / "huge")
     transformers.MixtralModel(tiny_config()).save_pretrained(tmp_path / "headless")
     talking_model().save_pretrained(tmp_path / "mute")
     save(tmp_path / "strict", talking_model(), template="{{ raise_exception('no users') }}")
@@ -178,3 +178,31 @@ def test_input_beside_a_prompt_is_noticed_and_left_unread(tmp_path, monkeypatch)
     with open(tmp_path / "document") as document:
         monkeypatch.setattr(sys, "stdin", document)
         assert waiting() and document.read() == "text" and not waiting()
+
+
+def test_reasoning_stays_off_standard_output(folder, monkeypatch):
+    tokens = byte_tokenizer()("<think>Hm</think>Yes</s>").input_ids
+    monkeypatch.setattr("moiety.hf.loading.Checkpoint.load_model", lambda _: recite(talking_model(), tokens))
+    result = run(folder, "Hi", "-n", 30)
+    assert result.stdout == "Yes\n" and result.stderr.startswith("Hm\n\nprompt: ")
+    assert (
+        json.loads(run(folder, "Hi", "-n", 30, "--json").stdout).items() >= {"text": "Yes", "reasoning": "Hm"}.items()
+    )
+    assert re.fullmatch(r"H\n\n.*--max-new-tokens while still reasoning.*\n", run(folder, "Hi", "-n", 8).stderr)
+
+
+@pytest.mark.parametrize(("no_color", "expected"), [("", "\x1b[2m[2J\x1b[22m"), ("1", "[2J")])
+def test_reasoning_is_dim_on_a_terminal(monkeypatch, no_color, expected):
+    monkeypatch.setattr(sys, "stderr", stderr := io.StringIO())
+    stderr.isatty = lambda: True
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("NO_COLOR", no_color)
+    terminal.write_aside("\x1b[2J")
+    assert stderr.getvalue() == expected
+
+
+def test_weights_reach_the_model(folder, monkeypatch):
+    encodings = []
+    monkeypatch.setattr(Chat, "_generate", lambda chat, *_: encodings.append(chat.model.lm_head.weight.encoding))
+    assert run(folder, "Hi", "--weights", "int8").exit_code == 0
+    assert encodings == ["int8"]

@@ -7,7 +7,9 @@ import typer
 
 from moiety.cli.bench import bench
 from moiety.cli.errors import reports_errors
+from moiety.cli.evaluate import evaluate
 from moiety.cli.generate import generate
+from moiety.cli.quantize import quantize
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -17,6 +19,8 @@ app = typer.Typer(
 )
 for command in (generate, bench):
     app.command(no_args_is_help=command is generate)(reports_errors(command))
+app.command("eval", no_args_is_help=True)(reports_errors(evaluate))
+app.command(no_args_is_help=True)(reports_errors(quantize))
 
 
 def _print_version(asked: bool) -> None:

@@ -1,5 +1,6 @@
 """`moiety bench`"""
 
+import io
 import json
 from collections.abc import Iterable
 from pathlib import Path
@@ -7,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from moiety.cli.terminal import decode
+from moiety.cli.models import model_title
+from moiety.cli.terminal import read_text
 
 if TYPE_CHECKING:
     from moiety.bench import Row
@@ -23,13 +25,19 @@ def bench(
         list[str] | None,
         Option(help=f"d,n,E,k, or small, granite, olmoe, qwen3-30b, gpt-oss-20b, mixtral, deepseek-v3. {_REPEAT}"),
     ] = None,
-    tokens: Annotated[list[int] | None, Option(help=f"Tokens in a call, or in a model's prompt. {_REPEAT}")] = None,
+    tokens: Annotated[
+        list[int] | None, Option(help=f"Tokens in a call, or in the prompt after which a model generates. {_REPEAT}")
+    ] = None,
     work: Annotated[list[str] | None, Option(help="forward or training. Layers do both; a model, forward.")] = None,
     routing: Annotated[list[str] | None, Option(help="even or skewed; both unless given.")] = None,
     layer: Annotated[
         list[str] | None, Option(help=f"Time whole MoE layers: default, all, or one method such as deepseek. {_REPEAT}")
     ] = None,
     dtype: Annotated[str | None, Option(help="bfloat16, float32 or float16; bfloat16, or a model's own.")] = None,
+    weights: Annotated[
+        str | None, Option(help="int8 or int4, for a model; transformers keeps the checkpoint's.")
+    ] = None,
+    batch: Annotated[int | None, Option(min=1, help="Sequences that a model takes at once; 1 unless given.")] = None,
     device: Annotated[str, Option(help="cpu or cuda.")] = "cpu",
     backend: Annotated[str | None, Option(help="Moiety's back end; auto on the CPU and triton on a GPU.")] = None,
     text: Annotated[Path | None, Option(help="A UTF-8 file for a model's prompt and perplexity.")] = None,
@@ -43,7 +51,9 @@ def bench(
     """
     from moiety import bench
 
-    unused: dict[str, object] = {"--shape": shape, "--layer": layer} if model else {"--text": text}
+    unused: dict[str, object] = (
+        {"--shape": shape, "--layer": layer} if model else {"--text": text, "--weights": weights, "--batch": batch}
+    )
     if model or layer:
         unused |= {"--routing": routing, "--backend": backend}
     if given := [name for name, value in unused.items() if value]:
@@ -52,9 +62,11 @@ def bench(
         bench.check_plot(plot)
 
     if model:
-        content = decode(text.read_bytes(), str(text)) if text else None
-        rows = bench.measure_model(model, tokens or [512], work or [], content, dtype, device, seconds)
-        subject, total = f"{model} in {dtype}" if dtype else model, None
+        content = "".join(read_text(io.BytesIO(text.read_bytes()), str(text))) if text else None
+        rows = bench.measure_model(
+            model, tokens or [512], work or [], content, dtype, device, seconds, weights, batch or 1
+        )
+        subject, total = model_title(model, weights, dtype), None
     else:
         subject, routing = dtype or "bfloat16", ["even"] if layer else routing
         cases = bench.cases(shape or (), tokens or (), work or (), routing or (), subject, device)

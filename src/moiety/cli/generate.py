@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from moiety.cli.errors import report
-from moiety.cli.terminal import decode, note, write
+from moiety.cli.models import Device, Dtype, Model, Weights, open_checkpoint
+from moiety.cli.terminal import note, read_text, standard_input, write, write_aside
 
 if TYPE_CHECKING:
     from moiety.inference import Chat, Reply
@@ -26,11 +27,13 @@ _STOPS = {
 
 
 def generate(
-    model: Annotated[str, Argument(help="A name on the Hugging Face hub, or a folder.")],
+    model: Model,
     prompt: Annotated[str | None, Argument(help="Without one, reads standard input, or chats on a terminal.")] = None,
     system: Annotated[str | None, Option(help="A system message.")] = None,
     raw: Annotated[bool, Option("--raw", help="Continue the text, without the chat template.")] = False,
-    max_new_tokens: Annotated[int, Option("--max-new-tokens", "-n", help="The longest reply.")] = 512,
+    max_new_tokens: Annotated[
+        int | None, Option("--max-new-tokens", "-n", help="The longest reply: 512, or 8192 with a model's reasoning.")
+    ] = None,
     temperature: Annotated[float | None, Option(help="0 is greedy.", rich_help_panel=_SAMPLING)] = None,
     top_k: Annotated[int | None, Option(help="Keep the k likeliest tokens.", rich_help_panel=_SAMPLING)] = None,
     top_p: Annotated[
@@ -43,8 +46,9 @@ def generate(
         float | None, Option(help="Above 1, discourages repeats.", rich_help_panel=_SAMPLING)
     ] = None,
     seed: Annotated[int | None, Option(help="Makes sampling repeatable.", rich_help_panel=_SAMPLING)] = None,
-    dtype: Annotated[str | None, Option(help="bfloat16, float16 or float32; the checkpoint's unless given.")] = None,
-    device: Annotated[str, Option(help="cpu, cuda, cuda:1, ...; auto takes the GPU if the model fits it.")] = "auto",
+    weights: Weights = None,
+    dtype: Dtype = None,
+    device: Device = "auto",
     as_json: Annotated[bool, Option("--json", help="Print each reply and its figures as a line of JSON.")] = False,
 ) -> None:
     """Answer a prompt, or chat, with a Mixture-of-Experts model.
@@ -52,22 +56,14 @@ def generate(
     Example: moiety generate ibm-granite/granite-3.1-1b-a400m-instruct "Why is the sky blue?"
     """
     if prompt == "-" or (prompt is None and not _has_keyboard()):
-        prompt = decode(b"" if sys.stdin is None else sys.stdin.buffer.read(), "standard input")
+        prompt = "".join(read_text(standard_input(), "standard input"))
     if prompt is not None and not prompt.strip():
         raise ValueError("the prompt is empty")
 
-    from transformers.utils import logging
-
-    from moiety.hf.loading import Checkpoint
     from moiety.inference import Chat, Prompts, Sampling
 
-    logging.set_verbosity_error()
-    if not sys.stderr.isatty():
-        logging.disable_progress_bar()
     sampling = Sampling(max_new_tokens, temperature, top_k, top_p, min_p, repetition_penalty, seed)
-    checkpoint = Checkpoint(model, dtype, device)
-    if not checkpoint.model_class.can_generate():
-        raise ValueError(f"{model} is a {checkpoint.model_class.__name__}, which does not generate text")
+    checkpoint = open_checkpoint(model, weights, dtype, device)
     prompts = Prompts(checkpoint.load_tokenizer(), checkpoint.config, system, raw)
     if prompt is not None:
         prompts.encode(prompt)  # refuse it before waiting for the weights
@@ -135,8 +131,28 @@ def _read_line(marker: str) -> str:
     return input()
 
 
+def _streamed(chat: "Chat", text: str) -> "Reply":
+    in_reasoning = False
+
+    def write_reasoning(piece: str) -> None:
+        nonlocal in_reasoning
+        in_reasoning = True
+        write_aside(piece)
+
+    def write_answer(piece: str) -> None:
+        nonlocal in_reasoning
+        if in_reasoning:  # on a terminal, both go to one screen
+            print("\n", file=sys.stderr, flush=True)
+            in_reasoning = False
+        write(piece)
+
+    reply = chat.reply(text, write_answer, write_reasoning)
+    write_answer("")
+    return reply
+
+
 def _answer(chat: "Chat", text: str, as_json: bool) -> "Reply":
-    reply = chat.reply(text) if as_json else chat.reply(text, write)
+    reply = chat.reply(text) if as_json else _streamed(chat, text)
     device = chat.model.device
     write(json.dumps(asdict(reply) | {"device": str(device)}) + "\n" if as_json else "\n")
     if reply.forgotten_turns:
@@ -144,5 +160,8 @@ def _answer(chat: "Chat", text: str, as_json: bool) -> "Reply":
     first = "" if reply.seconds_to_first_token is None else f" in {reply.seconds_to_first_token:.2f} s"
     rate = "" if reply.tokens_per_second is None else f" at {reply.tokens_per_second:.1f} tokens/s"
     figures = f"prompt: {reply.prompt_tokens} tokens{first}; reply: {reply.new_tokens} tokens{rate}"
-    note(f"{figures} on {device}{_STOPS[reply.stop]}")
+    stop = _STOPS[reply.stop]
+    if reply.stopped_in_reasoning:
+        stop = f"{stop or '; ended'} while still reasoning, so there is no answer"
+    note(f"{figures} on {device}{stop}")
     return reply
