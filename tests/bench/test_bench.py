@@ -5,16 +5,15 @@ import torch
 from typer.testing import CliRunner
 
 from moiety import bench, expert_ffn
+from moiety.bench.costs import Costs, time_generate
+from moiety.bench.models import make_prompts
 from moiety.cli import app
+from moiety.hf import loading
+from moiety.hf.loading import Checkpoint
+from moiety.kernels.quantizer import quantize
 from tests.inference.folders import save, talking_model
 
 SMALL = ["--shape", "32,16,8,2", "--tokens", "5", "--seconds", "0"]
-
-
-@pytest.fixture(autouse=True)
-def quick_limits(monkeypatch):
-    monkeypatch.setattr("moiety.bench.machine.COLD_BYTES", 1 << 20)
-    monkeypatch.setattr("moiety.kernels.cpu.limits._PASSES", 1000)
 
 
 def run(*arguments):
@@ -75,6 +74,62 @@ def test_whole_model(tmp_path):
     assert prompt["perplexity"]["moiety"] == pytest.approx(prompt["perplexity"]["eager"], rel=5e-3)
     assert set(prompt["peak_bytes"]) == set(generation["seconds"]) == {"moiety", "eager", "grouped_mm"}
     assert training["work"] == "training"
+    assert (generation["depth"], generation["tokens"]) == (16, 32)
+
+
+@pytest.fixture
+def one_process(monkeypatch):
+    monkeypatch.setattr("moiety.bench.models._in_new_process", lambda *_: 1)
+
+
+def test_a_quantised_model_and_a_batch(tmp_path, one_process, monkeypatch):
+    folder = save(tmp_path / "model", talking_model(initializer_range=0.05))
+    arguments = [folder, "--tokens", 120, "--batch", 3, "--weights", "int8", "--seconds", 0]
+    prompt, generation = rows_of(*arguments)
+    assert (prompt["tokens"], generation["tokens"], generation["depth"]) == (3 * 120, 3 * 8, 120)
+    assert set(generation["seconds"]) == {"moiety", "eager", "grouped_mm"}
+    assert "frozen" in run(*arguments, "--work", "training").stderr
+
+    stored = loading.quantize(folder, "int4", tmp_path / "int4").folder
+    alone, _ = rows_of(stored, "--tokens", 8, "--seconds", 0)
+    assert list(alone["seconds"]) == ["moiety"] and list(alone["notes"]) == ["eager", "grouped_mm"]
+
+    load = Checkpoint.load_model
+
+    def load_wrongly(checkpoint):
+        model = load(checkpoint)
+        model.model.norm.weight.data *= 4
+        return model
+
+    monkeypatch.setattr(Checkpoint, "load_model", load_wrongly)
+    assert "the losses differ" in str(run(*arguments).exception)
+
+
+def test_the_rows_of_a_batch_differ():
+    assert len(make_prompts([list(range(8))], 8, 4).unique(dim=0)) == 8
+
+
+def test_costs_count_stored_bytes_and_the_cache():
+    model = talking_model(hidden_size=64, intermediate_size=64, num_hidden_layers=1)
+    head, expert, dense = 259 * 64, 3 * 64 * 64, 3 * 64 * 64 + 4 * 64 + 3 * 64
+    cache, attention = 2 * 32, 4 * 64  # for each key
+    costs = Costs(model)
+    weights = head + dense + 2 * expert
+    assert costs.generation(1, 99, 1) == (2 * weights + 100 * attention, 0, 4 * (weights + 100 * cache))
+    # Two tokens that each pick two of four experts meet three.
+    assert costs.generation(2, 99, 1).stored_bytes == 4 * (weights + expert + 200 * cache)
+    assert costs.prompt(1, 100).flops == 2 * (head + 100 * (weights - head)) + 5050 * attention
+
+    frozen = quantize(model.lm_head.weight.detach(), "int4")
+    model.lm_head.weight = torch.nn.Parameter(frozen, requires_grad=False)
+    cost = Costs(model).generation(1, 99, 1)
+    assert (cost.integer_flops, cost.stored_bytes) == (2 * head, 4 * (weights - head + 100 * cache) + frozen.nbytes)
+
+
+def test_timing_ignores_the_end_token():
+    model = talking_model()
+    model.generation_config.suppress_tokens = [token for token in range(259) if token != 2]
+    assert min(time_generate(model, torch.tensor([[5, 6]]), 4)) > 0
 
 
 def test_table_and_plot(tmp_path):
@@ -96,6 +151,7 @@ def test_table_and_plot(tmp_path):
         (["--device", "tpu"], "device"),
         (["--layer", "best"], "layer"),
         (["--text", "a.txt"], "--text"),
+        (["--weights", "int8"], "--weights"),
         (["some/model", "--shape", "small"], "--shape"),
     ],
 )

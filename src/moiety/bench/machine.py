@@ -1,7 +1,7 @@
 """What the machine can do at best."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import version
 
 import torch
@@ -30,14 +30,23 @@ def peer_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     return dtype if native else torch.float32
 
 
-def limit_seconds(flops: float, weight_bytes: float, dtype: torch.dtype, device: torch.device) -> float:
-    """The longer of multiplying and of reading the weights. Measured afresh, because shared machines drift."""
+def limit_seconds(
+    flops: float, weight_bytes: float, dtype: torch.dtype, device: torch.device, integer_flops: float = 0
+) -> float:
+    """The longer of multiplying and of reading the weights. Measured afresh, because shared machines drift.
+
+    `integer_flops` is the part of `flops` on int8 or int4 weights, which the CPU kernels multiply as integers.
+    """
     memory, instructions = _cold_memory(device), isa.selected()
     if device.type == "cpu" and instructions is not None:
         from moiety.kernels.cpu import limits
 
-        multiply = _best_rate(lambda: limits.multiply(instructions, dtype), device)
-        return max(flops / multiply, weight_bytes / _best_rate(lambda: limits.read(instructions, memory), device))
+        multiplying = sum(
+            amount / _best_rate(partial(limits.multiply, instructions, kind), device)
+            for kind, amount in ((dtype, flops - integer_flops), (torch.int8, integer_flops))
+            if amount
+        )
+        return max(multiplying, weight_bytes / _best_rate(lambda: limits.read(instructions, memory), device))
 
     square = torch.randn((8192 if device.type == "cuda" else 1024,) * 2, dtype=dtype, device=device)
     multiply = _best_rate(lambda: 2 * len(square @ square) ** 3, device)

@@ -3,7 +3,7 @@
 import random
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import count
 
@@ -25,16 +25,21 @@ def seconds_of(run: Callable[[], object], device: torch.device) -> float:
     return time.perf_counter() - start
 
 
-def race(runs: Mapping[str, Run], device: torch.device, seconds: float) -> dict[str, float]:
-    """Each one's median time, over about `seconds` in all. They must be warm already."""
-    times: dict[str, list[float]] = {name: [] for name in runs}
-    calls, shuffler, deadline = count(1), random.Random(0), time.perf_counter() + seconds
+def turns(names: Sequence[str], seconds: float) -> Iterator[str]:
+    """Whole rounds, until `seconds` have passed."""
+    shuffler, deadline = random.Random(0), time.perf_counter() + seconds
     for done in count():
         if done >= FEWEST_ROUNDS and time.perf_counter() > deadline:
             break
         # In a new order each round: a contender finds the caches as the one before it left them.
-        for name in shuffler.sample(list(runs), len(runs)):
-            times[name].append(seconds_of(partial(runs[name], next(calls)), device))
+        yield from shuffler.sample(names, len(names))
+
+
+def race(runs: Mapping[str, Run], device: torch.device, seconds: float) -> dict[str, float]:
+    """Each one's median time, over about `seconds` in all. They must be warm already."""
+    times: dict[str, list[float]] = {name: [] for name in runs}
+    for call, name in enumerate(turns(list(runs), seconds), 1):
+        times[name].append(seconds_of(partial(runs[name], call), device))
     return {name: statistics.median(values) for name, values in times.items()}
 
 
