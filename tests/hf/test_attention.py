@@ -127,7 +127,8 @@ def test_autocast_narrows_attention(kernel_calls):
     tensors, module = torch.randn(3, 2, 4, 20, 8), SimpleNamespace(training=False)
     with torch.autocast("cpu"):
         actual, expected = (
-            ALL_ATTENTION_FUNCTIONS[name](module, *tensors, None)[0] for name in ("moiety_sdpa", "sdpa")
+            ALL_ATTENTION_FUNCTIONS[name](module, *tensors, None, tokenizer=object())[0]
+            for name in ("moiety_sdpa", "sdpa")
         )
     assert kernel_calls == [20] and actual.dtype == torch.bfloat16
     assert_near(actual, expected, torch.bfloat16)

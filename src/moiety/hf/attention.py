@@ -38,7 +38,7 @@ _BRANCHES_ON_NAME = re.compile(r'"sdpa"|"eager"|mask\w*\(\s*(config=)?self\.conf
 # Options that transformers' own function ignores, or that ours take into account.
 _HARMLESS = frozenset(
     {"scaling", "is_causal", "sliding_window", "position_ids", "cache_position", "use_cache"}
-    | {"output_router_logits", "output_hidden_states", "return_dict", "num_items_in_batch"}
+    | {"output_router_logits", "output_hidden_states", "return_dict", "num_items_in_batch", "tokenizer"}
 )
 
 
