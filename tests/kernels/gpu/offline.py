@@ -20,33 +20,31 @@ from moiety.kernels.encodings import ENCODINGS, Storage, group_size
 from moiety.kernels.gpu.backend import Triton
 from moiety.kernels.gpu.tiles import Card
 from moiety.kernels.reference import Call, Needs
-from moiety.kernels.weights import header, shape_of
+from moiety.kernels.weights import header, shape_of, transposed
 
 GPT_OSS = Activation("silu", limit=7.0, slope=1.702, up_offset=1.0, interleaved=True)
 
 
 def call(T, d=2048, n=768, E=128, k=8, dtype=torch.bfloat16, weights=None, activation="swiglu", bias=False,
-         transposed=False, apart=False, encoding=None):  # fmt: skip
+         transposed=False, apart=False):  # fmt: skip
     """Tensors without memory, of the Qwen3-30B shape unless told otherwise."""
     activation = Activation.of(activation)
 
     def empty(*shape, dtype=weights or dtype):
         return torch.empty(shape, dtype=dtype, device="meta")
 
-    def weight(out, width, pieces):
-        if encoding:
-            return frozen(encoding, (E, out, width), dtype, pieces if apart else 0)
+    def weight(out, width):
         values = empty(E, width, out).mT if transposed else empty(E, out, width)
         return list(values) if apart else [values]
 
     return Call(
         empty(T, d, dtype=dtype), empty(T, k, dtype=torch.int64), empty(T, k, dtype=torch.float32),
-        weight(activation.branches * n, d, activation.branches), weight(d, n, 1),
+        weight(activation.branches * n, d), weight(d, n),
         empty(E, activation.branches * n) if bias else None, empty(E, d) if bias else None, activation, T * k,
     )  # fmt: skip
 
 
-def frozen(encoding, shape, dtype, pieces):
+def frozen(encoding, shape, dtype=torch.bfloat16, pieces=0):
     block = {"fp8": (128, 128), "mxfp4": (1, 32)}.get(encoding, (1, group_size(shape[2])))
     storage = Storage(*shape, ENCODINGS.index(encoding), pieces, *block)
     kinds = zip(storage.shapes(), storage.dtypes(), strict=True)
@@ -64,9 +62,18 @@ def train(backend, *arguments, **options):
     backend.ffn_backward(arguments, pre, y, Needs(*[True] * 4, *[arguments.b_up is not None] * 2))
 
 
-def backward(backend, arguments):
-    pre = arguments.x.new_empty(arguments.max_rows, shape_of(arguments.w_up)[1])
-    backend.ffn_backward(arguments, pre, arguments.x, Needs(True, True, *[False] * 4))
+def frozen_tiles(backend):
+    """Each tile once, and each encoding on one of them. They all decode with the same function."""
+    token = call(1)
+    up, down = frozen("int4", (128, 1536, 2048)), frozen("plain", (128, 2048, 768), pieces=1)
+    backend.ffn_forward(token._replace(w_up=up, w_down=down), False)
+    for rows, weight in [
+        (64, frozen("mxfp4", (32, 2880, 2880))),
+        (4096, frozen("fp8", (128, 1536, 2048), pieces=2)),
+        (32768, transposed(frozen("int8", (128, 2048, 768)))),
+    ]:
+        experts, _, depth = shape_of(weight)
+        backend.product(token.x.new_empty(rows, depth), weight, None, token.expert_ids.new_empty(experts + 1))
 
 
 def tf32(backend):
@@ -91,13 +98,7 @@ WORK = {
     "autocast": lambda backend: [infer(backend, T, weights=torch.float32, activation="gelu") for T in (64, 512)],
     "float32": lambda backend: [infer(backend, T, dtype=torch.float32, activation="geglu_tanh") for T in (64, 8192)],
     "tf32": tf32,
-    # Each encoding on one path or two. Every kernel decodes with the same function.
-    "frozen_generate": lambda backend: [
-        infer(backend, 1, encoding="int4"),
-        infer(backend, 64, encoding="mxfp4", **OSS | {"E": 128}),
-    ],
-    "frozen_apart": lambda backend: infer(backend, 512, encoding="fp8", apart=True),
-    "frozen_train": lambda backend: backward(backend, call(32768, encoding="int8")),
+    "frozen": frozen_tiles,
     "odd": lambda backend: train(backend, 300, 7, 13, 3, 2, activation="relu2", bias=True),
 }
 

@@ -84,8 +84,7 @@ def check_loads_and_stores(architecture, report):
 
 
 def check_frozen_weights(architecture, report):
-    work = ("frozen_generate", "frozen_apart", "frozen_train")
-    for kernel in kernels(report, *work, named=("_product", "_up", "_down")):
+    for kernel in kernels(report, "frozen", named=("_product", "_up", "_down")):
         assert kernel["tensor_cores"] == [TENSOR_CORES[architecture]], kernel
         assert 16 in kernel["copy_bytes"] and not kernel["converts_integers"] and kernel["spilled"] <= 16, kernel
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from moiety.kernels.encodings import PANEL, decode
 from moiety.kernels.weights import Parts, storage_of
 
-WEIGHTS_AT_ONCE = 1 << 25  # each takes up to about 16 bytes while it is decoded
+WEIGHTS_AT_ONCE = 1 << 25  # each takes up to 20 bytes while it is decoded
 
 
 def unpack(weight: Parts, experts: Tensor | list[int]) -> Tensor:
