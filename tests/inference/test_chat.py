@@ -6,6 +6,7 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import GenerationConfig, PreTrainedTokenizerFast
 
 import moiety
+from moiety.hf.decoding import decoding_paths
 from moiety.inference import Chat, Prompts, Sampling, Turn
 from moiety.inference.reasoning import Markers
 from moiety.inference.sampler import Sampler
@@ -92,6 +93,19 @@ def test_the_tokenizers_end_token_ends_a_reply():
     model.generation_config.suppress_tokens = [i for i in range(len(TOKENIZER)) if i != TOKENIZER.eos_token_id]
     reply = chat(model).reply("Hi")
     assert (reply.text, reply.new_tokens, reply.stop) == ("", 1, "end")
+
+
+def test_a_models_stop_strings_end_a_reply():
+    model, whole = talking_model(), chat().reply("Hi").text
+    model.generation_config.stop_strings = [whole[:3]]
+    assert chat(model).reply("Hi").text == whole[:3]
+
+
+def test_a_reply_takes_the_same_decoding_path_as_plain_generate():
+    plain, conversation = moiety.accelerate(talking_model()), chat(temperature=0.7, top_p=0.9, repetition_penalty=1.1)
+    transformers_reply(plain, "Hi")
+    conversation.reply("Hi")
+    assert decoding_paths(conversation.model) == decoding_paths(plain)
 
 
 def test_ctrl_c_keeps_the_start_and_the_chat_goes_on():

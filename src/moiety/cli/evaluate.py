@@ -88,7 +88,7 @@ def _progress(extent: Callable[[], str]) -> Iterator[Callable[["Evaluation"], No
     from rich.console import Console
     from rich.live import Live
 
-    console, logged = Console(stderr=True), monotonic()
+    console, logged = Console(stderr=True, highlight=False), monotonic()
     live = Live(console=console, auto_refresh=False, transient=True)
 
     def show(so_far: "Evaluation") -> None:

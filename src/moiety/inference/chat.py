@@ -49,7 +49,9 @@ class Chat:
         del self.turns[:forgotten]
         continues = not self.model.config.is_encoder_decoder
         room = most if prompts.context is None else min(most, prompts.context - (len(prompt) if continues else 1))
-        prompt_end = prompts.tokenizer.decode(prompt[-32:]) if prompts.is_chat else None
+        prompt_end = (
+            prompts.tokenizer.decode(prompt[-32:], clean_up_tokenization_spaces=False) if prompts.is_chat else None
+        )
         parts = Splitter(prompts.markers, prompt_end, write, write_reasoning)
         lead = prompt[-8:] if continues and not prompts.is_chat else []
         stream = TextStream(prompts.tokenizer, parts.add_text, lead, prompts.markers.special, parts.add_special)
@@ -93,14 +95,19 @@ class Chat:
                 max_new_tokens=room,
                 eos_token_id=self._end_tokens() or None,
                 streamer=stream,
-                tokenizer=self.prompts.tokenizer,  # for a model that has stop strings
                 use_cache=True,  # a checkpoint saved during training often has it off
                 return_dict_in_generate=True,
                 **self.sampling.arguments(model.generation_config, model.device),
+                **self._tokenizer_if_needed(),
                 **self._cache.take(prompt),
             )
         if self.prompts.is_chat:
             self._cache.keep(output)
+
+    def _tokenizer_if_needed(self) -> dict[str, object]:
+        """`generate` passes it on to every layer, and an unknown argument keeps a layer off its fast path."""
+        settings = self.model.generation_config
+        return {"tokenizer": self.prompts.tokenizer} if settings.stop_strings or settings.token_healing else {}
 
     def _end_tokens(self) -> list[int]:
         """The model's, and the tokenizer's: a chat fine-tune often names its end of turn only there."""
