@@ -231,3 +231,29 @@ def test_threads_and_copies_decode_alike_and_no_trace_keeps_a_model_alive():
         gc.enable()
     for each in copies:
         assert torch.equal(generated(each), expected[0]) and is_replayed(each)
+
+
+@pytest.mark.parametrize(
+    "options", [{"top_k": 9, "top_p": 0.7}, {"top_k": 0, "top_p": 0.7}, {"min_length": 14}], ids=str
+)
+def test_sampling_has_transformers_scores_and_draws(options):
+    results = []
+    for model in twins():
+        torch.manual_seed(0)
+        settings = {"min_new_tokens": None if "min_length" in options else 2, "eos_token_id": [2, 7, 99]} | options
+        output = model.generate(
+            TOKENS, max_new_tokens=5, do_sample=True, return_dict_in_generate=True, output_scores=True, **settings
+        )
+        results.append((output.sequences, output.scores))
+    assert_close(*results)
+
+
+@pytest.mark.parametrize("encoding", ["int8", "int4"])
+def test_a_quantised_model_is_replayed_with_its_tied_embedding(encoding, tmp_path):
+    twins("granitemoe")[1].save_pretrained(tmp_path)
+    model, hooked = (moiety.load(tmp_path, weights=encoding) for _ in range(2))
+    for module in hooked.modules():
+        module.register_forward_hook(lambda *_: None)
+    # A last bit can change how a row rounds to bytes.
+    assert_near(generated(model, count=2), generated(hooked, count=2), torch.bfloat16)
+    assert is_replayed(model) and "replayed" not in decoding_paths(hooked).values()

@@ -78,7 +78,8 @@ class FrozenWeight(Tensor):
         return matrix(self.parts, expert)
 
     def dequantize(self) -> Tensor:
-        return self.matrix(0) if self.dim() == 2 else stacked(self.parts)
+        """A copy."""
+        return stacked(self.parts)[0] if self.dim() == 2 else stacked(self.parts)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"FrozenWeight({self.encoding}, shape={list(self.shape)}, dtype={self.dtype}, device={self.device})"

@@ -89,6 +89,11 @@ class Guard:
             else:
                 self._watched.append(weakref.ref(storage, self._freed.append))
 
+    @property
+    def is_safe(self) -> bool:
+        """Whether all that the trace reads is still there."""
+        return not self._freed
+
     def holds(self, root: nn.Module) -> bool:
         if self._hooks != RemovableHandle.next_id:  # some hook, somewhere, is new
             if obstacle(root):
@@ -97,7 +102,7 @@ class Guard:
         tensors = self._tensors()
         try:
             return (
-                not self._freed
+                self.is_safe
                 and self._root == vars(root) | {STEPS: None}
                 and self._settings == self._expected
                 and self._classes == list(map(type, self._modules))

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedModel
 
 from moiety.hf.decoding.guard import STEPS, obstacle
+from moiety.hf.decoding.processors import is_stock, quicker
 from moiety.hf.passes import running
 from moiety.hf.swap import Swapped, swap
 from moiety.kernels import is_tuned
@@ -35,6 +36,7 @@ class _Steps:
         self.names, self.path = names, "no step has run"
         self.traces: list[tuple[object, Step]] = []  # the last used is first
         self.rooms: Rooms = WeakKeyDictionary()
+        self.undisturbed = threading.local()  # `checked`: the steps of a loop in which no user's code runs
         self.lock = threading.Lock()  # a program has one set of buffers
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -48,6 +50,8 @@ class _Steps:
             return None
         cache = mask = cache_name = None
         if isinstance(module, PreTrainedModel):
+            for name in ("tokenizer", "assistant_tokenizer"):  # `generate` passes them down, to no use
+                given.pop(name, None)
             cache_name = next((name for name in _CACHES if name in given), None)
             cache, mask = given.pop(cache_name or "", None), given.pop("attention_mask", None)
             if (
@@ -62,6 +66,7 @@ class _Steps:
             return None
         key = [cache_name, *(_describe(name, value) for name, value in given.items())]
         if None in key[1:]:
+            self.path = f"it is given {list(given)[key.index(None, 1) - 1]}"
             return None
         with self.lock:
             step = self._find(module, key)
@@ -83,10 +88,13 @@ class _Steps:
         for index, (each, step) in enumerate(self.traces):
             if each == key:
                 entry = self.traces.pop(index)
-                if not step.guard.holds(module):
+                checked = getattr(self.undisturbed, "checked", None)
+                if not (step.guard.is_safe if checked and step in checked else step.guard.holds(module)):
                     self.traces.clear()  # they would keep what was replaced alive
                     return None
                 self.traces.insert(0, entry)
+                if checked is not None:
+                    checked.add(step)
                 return step
         return None
 
@@ -118,6 +126,28 @@ class Stepped(Swapped):
             return own(*args, **kwargs) if output is None else output
 
         cls.forward = forward
+        if hasattr(cls, "_sample"):
+            cls._sample = _sampling(cls)
+
+
+def _sampling(cls: Any) -> Any:
+    """transformers' own loop, with less work for each token."""
+    own = cls._sample
+
+    @wraps(own)
+    def sample(self: Any, input_ids: Tensor, *args: Any, **options: Any) -> Any:
+        if args or not input_ids.is_cpu or "logits_processor" not in options:
+            return own(self, input_ids, *args, **options)
+        processors, undisturbed = options["logits_processor"], vars(self)[STEPS].undisturbed
+        callbacks = [*processors, *options["stopping_criteria"], *filter(None, [options.get("streamer")])]
+        is_quiet = not (self._forward_hooks or self._forward_pre_hooks) and all(map(is_stock, callbacks))
+        undisturbed.checked = set() if is_quiet else None
+        try:
+            return own(self, input_ids, **options | {"logits_processor": type(processors)(map(quicker, processors))})
+        finally:
+            undisturbed.checked = None
+
+    return sample
 
 
 def _is_watched() -> bool:

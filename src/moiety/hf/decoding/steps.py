@@ -6,9 +6,11 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_unflatten
 from transformers import Cache
+from transformers.utils import ModelOutput
 
 from moiety.hf.decoding.guard import Guard
 from moiety.hf.decoding.rehearsal import PAST_FIELDS, Rehearsal
@@ -36,6 +38,9 @@ class Step:
             self.guard = Guard(module)
             return
         self._structure, self._leaves, self._pasts = rehearsal.structure, rehearsal.leaves, rehearsal.pasts
+        blank = tree_unflatten([torch.empty(0)] * len(self._leaves), self._structure)
+        is_flat = isinstance(blank, ModelOutput) and all(isinstance(value, Tensor) for value in blank.values())
+        self._fields = (type(blank), vars(blank), list(blank)) if is_flat else None
         self._monitors = [monitor for monitor, _ in rehearsal.routes]
         self._layers: dict[Kind, list[int]] = {}
         for layer, kind in sorted(rehearsal.kinds.items()):
@@ -55,7 +60,11 @@ class Step:
             self._length[...] = length = cache.get_seq_length()
             if mask is not None and mask.shape != (len(self._real), length + 1):
                 return None
-            visible = None if mask is None else np.not_equal(mask.numpy(), 0, order="C")
+            visible = (
+                None
+                if mask is None or np.count_nonzero(flags := mask.numpy()) == flags.size
+                else np.not_equal(flags, 0, order="C")
+            )
             if (held := self._enter(cache, visible, rooms)) is None:
                 return None
             if len(self._real) > 1 or (visible is not None and not visible[0, -1]):
@@ -78,14 +87,19 @@ class Step:
         for index, (monitor, ids) in enumerate(zip(self._monitors, outputs, strict=True) if taped else ()):
             if monitor.recorder:
                 monitor.recorder.add(ids, (len(ids), 1), real, start, self._monitors[:index].count(monitor))
-        return tree_unflatten(leaves, self._structure)
+        if self._fields is None:
+            return tree_unflatten(leaves, self._structure)
+        kind, settings, names = self._fields  # its constructor would take longer than a layer
+        output = kind.__new__(kind)
+        vars(output).update(settings)
+        for name, value in zip(names, leaves, strict=True):
+            output[name] = value
+        return output
 
     def _enter(self, cache: Any, visible: Any, rooms: Rooms) -> list[tuple[Room, list[Any]]] | None:
         """Point the program at the cache's rooms, and at the mask."""
         own, held = rooms.setdefault(cache, {}), []
-        mask = (
-            (0, 0) if visible is None or visible.all() else (visible.ctypes.data + visible.shape[1], visible.shape[1])
-        )
+        mask = (0, 0) if visible is None else (visible.ctypes.data + visible.shape[1], visible.shape[1])
         for kind, indices in self._layers.items():
             if indices[-1] >= len(cache.layers):
                 return None

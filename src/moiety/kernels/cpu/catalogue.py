@@ -74,15 +74,16 @@ def decoder_writers(rows: Format, encoding: int, stored: str) -> Writers:
     isa = rows.isa
     return {
         "expand": partial(expansion.expand_integers, rows=rows, encoding=encoding),
-        "round_row": partial(integers.round_row, rows=rows),
+        "round_row": partial(integers.round_row, rows=rows, encoding=encoding),
         "unpack": partial(integers.unpack, isa=isa),
         **{
             f"stream{height}": partial(integers.tile, isa=isa, encoding=encoding, height=height, streams=True)
-            for height in range(1, integers.stream_rows(isa, encoding) + 1)
+            for height in range(1, TILE_ROWS + 1)
         },
         **{
-            f"tile{height}": partial(integers.tile, isa=isa, encoding=INT8, height=height, streams=False)
+            f"tile{height}": partial(integers.tile, isa=isa, encoding=encoding, height=height, streams=False)
             for height in range(1, TILE_ROWS + 1)
+            if integers.stream_limit(isa, encoding) < integers.ANY_ROWS
         },
     }
 
@@ -95,9 +96,9 @@ def decoders(isa: InstructionSet, row_dtype: object, encoding: int, stored_dtype
     if encoding in (INT8, INT4):
         code |= _tables_of(code, "stream", "tile") | {
             "run_bytes": RUN_BYTES[encoding],
-            "row_size": integers.row_size(isa),
-            "stream_rows": integers.stream_rows(isa, encoding),
-            "stream_limit": TILE_ROWS if encoding == INT8 else 3 * integers.stream_rows(isa, encoding),
+            "row_size": integers.row_size(isa, encoding),
+            "run_extra": integers.run_extra(encoding),
+            "stream_limit": integers.stream_limit(isa, encoding),
         }
     return _keep(list(Decoders(encoding, **code)))
 

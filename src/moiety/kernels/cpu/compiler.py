@@ -18,7 +18,15 @@ from moiety.kernels.cpu.isa import InstructionSet, host_architecture
 
 Writers = Mapping[str, Callable[..., None]]
 
-_SOURCES = ("cpu/*.py", "step/loops.py", "step/runtime.py", "attention/layout.py", "selection/loops.py", "encodings.py")
+_SOURCES = (
+    "cpu/*.py",
+    "step/loops.py",
+    "step/runtime.py",
+    "step/crew.py",
+    "attention/layout.py",
+    "selection/loops.py",
+    "encodings.py",
+)
 _engines: list[binding.ExecutionEngine] = []  # they own the code's memory
 
 

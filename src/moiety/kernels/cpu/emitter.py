@@ -108,6 +108,9 @@ class Value:
         mask = ir.VectorType(I32, len(order))(list(order))
         return Value(self.emitter, self.emitter.builder.shuffle_vector(self.raw, (second or self).raw, mask))
 
+    def first(self) -> "Value":
+        return Value(self.emitter, self.emitter.builder.extract_element(self.raw, I32(0)))
+
     def load(self, element: ir.Type, lanes: int | None = None) -> "Value":
         kind = element if lanes is None else ir.VectorType(element, lanes)
         return Value(self.emitter, self.emitter.builder.load(self._pointer(kind), align=1))
@@ -155,6 +158,14 @@ class Emitter:
         if isinstance(kind, ir.VectorType) and not isinstance(value, list):
             value = [float(value) if kind.element == F32 else value] * kind.count
         return Value(self, kind(value))
+
+    def table(self, data: bytes) -> Value:
+        """The address of constant bytes."""
+        module, kind = self.builder.module, ir.ArrayType(I8, len(data))
+        variable = ir.GlobalVariable(module, kind, module.get_unique_name("table"))
+        variable.initializer, variable.global_constant, variable.linkage = kind(bytearray(data)), True, "private"
+        variable.align = 64
+        return Value(self, self.builder.ptrtoint(variable, I64))
 
     def zeros(self, lanes: int) -> Value:
         return self.constant(ir.VectorType(F32, lanes), 0)

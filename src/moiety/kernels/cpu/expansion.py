@@ -1,11 +1,13 @@
 """Frozen weights as floats of the rows' dtype. They are expanded a block at a time, in the cache, and then dropped."""
 
+import torch
 from llvmlite import ir
+from torch.utils._python_dispatch import _disable_current_modes
 
-from moiety.kernels.cpu.emitter import F32, I8, I16, I32, Emitter, Value
+from moiety.kernels.cpu.emitter import F32, I8, I16, I32, I64, Emitter, Value
 from moiety.kernels.cpu.formats import SIZES, Format
 from moiety.kernels.cpu.integers import run_words
-from moiety.kernels.encodings import FP8, MXFP4, MXFP4_BLOCK, RUN, RUN_BYTES, SCALE_BYTES
+from moiety.kernels.encodings import FP8, MXFP4, MXFP4_BLOCK, RUN, RUN_BYTES, SCALE_BYTES, Storage, decode
 
 INTEGER_ROWS = 16  # expanded at once
 _AHEAD = 4096
@@ -28,12 +30,11 @@ def expand_row(
     out, lanes = target - first * rows.size, rows.isa.lanes
 
     if encoding == MXFP4:
-        with emit.loop(first, stop, MXFP4_BLOCK) as start:
-            at, power = values + (start >> 1), (scales + (start >> 5)).load(I8, 1).cast("zext", I32)
+        table = emit.table(_mxfp4_table(rows))
+        with emit.loop(first >> 5, stop >> 5) as index:
+            at, power = values + index * (MXFP4_BLOCK // 2), (scales + index).load(I8, 1).cast("zext", I64)
             (at + _AHEAD).prefetch(1)
-            scale = (power << 23).at_least(1 << 22).where(power < 255, 0x7FC00000).bits_as(F32)
-            for offset, numbers in _mxfp4(at, scale, rows):
-                (out + (start + offset) * rows.size).store(numbers)
+            (out + index * (MXFP4_BLOCK * rows.size)).store(_mxfp4(at, table + power.first() * (16 * rows.size), rows))
     elif encoding == FP8:
         with emit.loop(first / block, (stop + block - 1) / block) as index:
             start, scale = (index * block).at_least(first), (scales + index * 4).load(F32, 1) * 256
@@ -58,27 +59,44 @@ def expand_row(
         emit.sweep(stop - first, convert, lanes)
 
 
-def _mxfp4(at: Value, scale: Value, rows: Format) -> list[tuple[int, Value]]:
-    """A block's 32 numbers, by their offsets. The low half of a byte comes first."""
-    emit, lanes = at.emitter, rows.isa.lanes
-    magnitudes = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
-    if lanes == 16:  # the block's 16 values fit a register, and each code picks one
-        table = emit.constant(ir.VectorType(F32, 16), [sign * m for sign in (1.0, -1.0) for m in magnitudes])
-        table, pairs = table * scale.shuffle([0] * 16), at.load(I8, 16).cast("zext", I32)
-        if rows.size == 2:
-            narrow, codes = rows.narrow(table).shuffle([*range(16)] * 2), (pairs | pairs << 12).bits_as(I16, 32)
-            return [(0, emit.call("llvm.x86.avx512.permvar.hi.512", narrow.raw.type, narrow, codes))]
-        low, high = (emit.call("llvm.x86.avx512.permvar.sf.512", table.raw.type, table, c) for c in (pairs, pairs >> 4))
-        return [(0, low.shuffle([i // 2 + i % 2 * 16 for i in range(32)], high))]
-    # Each code picks the upper byte of its float16.
-    upper = [0x00, 0x38, 0x3C, 0x3E, 0x40, 0x42, 0x44, 0x46]
-    table, pairs = emit.constant(ir.VectorType(I8, 16), upper + [byte - 128 for byte in upper]), at.load(I8, 16)
-    lookup = "llvm.x86.ssse3.pshuf.b.128" if rows.isa.architecture == "x86_64" else "llvm.aarch64.neon.tbl1.v16i8"
-    low, high = (emit.call(lookup, table.raw.type, table, codes) for codes in (pairs & 15, pairs >> 4))
-    halves = (low.shuffle([i // 2 + i % 2 * 16 for i in range(32)], high).cast("zext", I16) << 8).bits_as(ir.HalfType())
-    numbers = halves.cast("fpext", F32) * scale.shuffle([0] * 32)
-    # Every such number is a bfloat16 already.
-    return [(0, (numbers.bits_as(I32) >> 16).cast("trunc", I16) if rows.dtype == "bfloat16" else rows.narrow(numbers))]
+def _mxfp4_table(rows: Format) -> bytes:
+    """For each scale, the 16 values of a code. Without wide permutations they are looked up a byte at a time."""
+    with torch.device("cpu"), _disable_current_modes():
+        codes, powers = (torch.arange(16, dtype=torch.uint8) * 17).repeat(256, 1, 1), torch.arange(256).byte()[:, None]
+        values = decode(Storage(1, 256, MXFP4_BLOCK, MXFP4, 1, 1, MXFP4_BLOCK), [codes, powers], 0)[:, ::2]
+        table = values.to(getattr(torch, rows.dtype)).contiguous().view(torch.uint8).view(256, 16, -1)
+        return (table if rows.isa.lanes == 16 else table.mT).numpy().tobytes()
+
+
+def _mxfp4(at: Value, table: Value, rows: Format) -> Value:
+    """A block's 32 numbers. The low half of a byte comes first."""
+    emit, pairs = at.emitter, at.load(I8, 16)
+    if rows.isa.lanes == 16 and rows.size == 2:
+        wide, values = pairs.cast("zext", I32), table.load(I16, 16).shuffle([*range(16)] * 2)
+        return emit.call(
+            "llvm.x86.avx512.permvar.hi.512", values.raw.type, values, (wide | wide << 12).bits_as(I16, 32)
+        )
+    if rows.isa.lanes == 16:
+        wide, values = pairs.cast("zext", I32), table.load(F32, 16)
+        return _zipped(
+            *(emit.call("llvm.x86.avx512.permvar.sf.512", values.raw.type, values, c) for c in (wide, wide >> 4))
+        )
+    codes = _zipped(pairs & 15, pairs >> 4)
+    planes = [_look_up((table + 16 * byte).load(I8, 16), codes, rows) for byte in range(rows.size)]
+    halves = [_zipped(*planes[byte : byte + 2]).bits_as(I16, 32) for byte in range(0, rows.size, 2)]
+    return halves[0] if rows.size == 2 else _zipped(*halves)
+
+
+def _look_up(table: Value, codes: Value, rows: Format) -> Value:
+    if rows.isa.architecture == "x86_64":
+        return table.emitter.call("llvm.x86.avx2.pshuf.b", codes.raw.type, table.shuffle([*range(16)] * 2), codes)
+    halves = (codes.shuffle(range(start, start + 16)) for start in (0, 16))
+    low, high = (table.emitter.call("llvm.aarch64.neon.tbl1.v16i8", table.raw.type, table, half) for half in halves)
+    return low.shuffle(range(32), high)
+
+
+def _zipped(even: Value, odd: Value) -> Value:
+    return even.shuffle([i // 2 + i % 2 * even.lanes for i in range(2 * even.lanes)], odd)
 
 
 def expand_integers(
@@ -100,8 +118,7 @@ def expand_integers(
         index = start / group
         block = panel + index * (group / RUN * run_bytes + SCALE_BYTES)
         a, b, c, d = run_words(encoding, block + SCALE_BYTES + (start - index * group) / RUN * run_bytes, output, lanes)
-        order = [i // 2 + i % 2 * lanes for i in range(2 * lanes)]
-        early, late = a.shuffle(order, b), c.shuffle(order, d)
+        early, late = _zipped(a, b), _zipped(c, d)
         for row in range(lanes):
             words = early.shuffle([2 * row, 2 * row + 1, 2 * (lanes + row), 2 * (lanes + row) + 1], late)
             numbers = (words ^ -0x7F7F7F80).bits_as(I8, RUN).cast("sext", I32).cast("sitofp", F32)

@@ -11,14 +11,15 @@ from moiety.kernels.encodings import INT4, PANEL, RUN, SCALE_BYTES
 
 as_decoders, as_matrices = viewer(Decoders), viewer(Matrices)
 
-STREAM_AHEAD = 8192  # bytes between a streaming kernel and its prefetches
+STREAM_AHEAD = 4096  # bytes between a streaming kernel and its prefetches
 _RECORD_BYTES = 4 * LINE  # an expanded block follows the `Matrices` that describes it
 
 
 @jit
 def rounded_offset(frozen: Any, inputs: int) -> int:
     """In a staged row."""
-    return ceil_div(inputs, frozen.block_columns) * (frozen.block_columns * as_decoders(frozen.decoders).row_size + 8)
+    decoders, group = as_decoders(frozen.decoders), frozen.block_columns
+    return ceil_div(inputs, group) * (group * decoders.row_size + 8 + group // RUN * decoders.run_extra)
 
 
 @jit
@@ -32,14 +33,15 @@ def integer_offset(frozen: Any, column: int, depth: int) -> int:
 
 
 @jit
-def round_row(frozen: Any, kernels: Any, source: int, width: int, target: int, edge: int) -> None:
-    group, function, size = frozen.block_columns, as_decoders(frozen.decoders).round_row, kernels.row_size
-    whole = width // group
-    call(function, (source, whole, group, target))
+def round_row(frozen: Any, kernels: Any, source: int, width: int, rows: int, target: int, edge: int) -> None:
+    """One of `rows` that will be multiplied together."""
+    decoders, group, size = as_decoders(frozen.decoders), frozen.block_columns, kernels.row_size
+    function, whole, streams = decoders.round_row, width // group, int(rows <= decoders.stream_limit)
+    call(function, (source, whole, group, target, streams))
     if whole * group < width:
         clear(edge, group * size)
         copy(edge, source + whole * group * size, (width - whole * group) * size)
-        call(function, (edge, 1, group, target + rounded_offset(frozen, whole * group)))
+        call(function, (edge, 1, group, target + rounded_offset(frozen, whole * group), streams))
 
 
 @jit
@@ -48,10 +50,10 @@ def integer_block(frozen: Any, operands: Any, block: Any, following: Any, resume
     decoders, (cursor, packed, _) = as_decoders(frozen.decoders), buffers
     panels, groups, runs = ceil_div(columns, PANEL), ceil_div(inner, frozen.block_columns), frozen.block_columns // RUN
     size, streams = panels * groups * _group_bytes(frozen), rows <= decoders.stream_limit
-    table, most = (decoders.stream, decoders.stream_rows) if streams else (decoders.tile, TILE_ROWS)
+    table = decoders.stream if streams else decoders.tile
     prefetches = decoders.run_bytes // LINE + 1 if streams else TILE_PREFETCHES
-    passes = ceil_div(rows, most) * panels * groups * runs
-    if rows <= TILE_ROWS and streams:
+    passes = ceil_div(rows, TILE_ROWS) * panels * groups * runs
+    if rows <= TILE_ROWS:
         # A fixed distance ahead, and from the end of this block on into the next.
         aim(cursor, source, 1, size, size, passes, prefetches)
         ahead = as_cursor(cursor)
@@ -63,7 +65,9 @@ def integer_block(frozen: Any, operands: Any, block: Any, following: Any, resume
     if decoders.encoding == INT4 and not streams:
         call(decoders.unpack, (source, panels * groups, runs, packed, cursor))
         source = packed
-    strips(table, most, rows, start, row_stride, (source, panels, groups, runs), sums, sums_stride, (resume, cursor))
+    strips(
+        table, TILE_ROWS, rows, start, row_stride, (source, panels, groups, runs), sums, sums_stride, (resume, cursor)
+    )
 
 
 @jit

@@ -1,7 +1,10 @@
 """Products of bytes. A word holds four neighbouring inputs of one output, so a vector needs no sum across its lanes.
 
-Rows are rounded to bytes too, with a scale for each group. A staged group is its numbers, its scale, and −128 times
-its sum, which takes the weights' offset out again.
+Rows are rounded to bytes too, with a scale for each group. A staged group is its numbers, its scale, and its sum,
+which takes the weights' offset out again. For int4, −8 and 4 times the sum of each run follow.
+
+Few rows multiply the codes of int4 as they are, and apply each run's step and centre to the sums. Many rows share the
+cost of unpacking them to int8. Both give the same integers.
 """
 
 from collections.abc import Callable
@@ -16,16 +19,25 @@ from moiety.kernels.cpu.tiles import Prefetcher
 from moiety.kernels.encodings import INT4, INT4_BASE, INT8, PANEL, RUN, RUN_BYTES, SCALE_BYTES
 
 TILE_PREFETCHES = 8  # for each run of a panel
+ANY_ROWS = 1 << 30
 
 
-def row_size(isa: InstructionSet) -> int:
+def _takes_codes(isa: InstructionSet, encoding: int) -> bool:
+    """x86 always has a product of bytes that codes, unlike whole bytes, cannot overflow."""
+    return encoding == INT4 and (isa.bytes_dot or isa.architecture == "x86_64")
+
+
+def row_size(isa: InstructionSet, encoding: int) -> int:
     """Without an instruction for bytes, rows are staged in 16 bits: inputs 0 and 2 of a word, and then 1 and 3."""
-    return 1 if isa.bytes_dot else 2
+    return 1 if isa.bytes_dot or _takes_codes(isa, encoding) else 2
 
 
-def stream_rows(isa: InstructionSet, encoding: int) -> int:
-    """Unpacking int4 takes registers."""
-    return TILE_ROWS if encoding == INT8 else 4
+def run_extra(encoding: int) -> int:
+    return 8 if encoding == INT4 else 0
+
+
+def stream_limit(isa: InstructionSet, encoding: int) -> int:
+    return ANY_ROWS if _takes_codes(isa, encoding) and not isa.bytes_dot else TILE_ROWS
 
 
 def run_words(encoding: int, run: Value, column: Value | int, lanes: int) -> list[Value]:
@@ -40,25 +52,47 @@ def run_words(encoding: int, run: Value, column: Value | int, lanes: int) -> lis
     return [((codes & 0x0F0F) * step + lowest).bits_as(I32, lanes) for pair in pairs for codes in (pair, pair >> 4)]
 
 
-def round_row(emit: Emitter, source: Value, groups: Value, group: Value, staged: Value, *, rows: Format) -> None:
-    lanes, size = rows.isa.lanes, row_size(rows.isa)
+def round_row(
+    emit: Emitter,
+    source: Value,
+    groups: Value,
+    group: Value,
+    staged: Value,
+    streams: Value,
+    *,
+    rows: Format,
+    encoding: int,
+) -> None:
+    lanes, size = rows.isa.lanes, row_size(rows.isa, encoding)
     with emit.loop(0, groups) as index:
-        start, target = source + index * group * rows.size, staged + index * (group * size + 8)
+        start, target = (
+            source + index * group * rows.size,
+            staged + index * _staged_bytes(rows.isa, encoding, group / RUN),
+        )
         # As integers, NaN is the largest magnitude, and so reaches the result.
         largest, total = (Variable(emit.zeros(lanes).bits_as(I32)) for _ in range(2))
         with emit.loop(0, group, lanes) as at:
             largest.set(largest.get().at_least(rows.load(start + at * rows.size, lanes).bits_as(I32) & 0x7FFFFFFF))
         scale = (_fold(largest.get(), Value.at_least).bits_as(F32) * (1 / 127)).at_least(1e-37)
-        inverse, shift = 1 / scale, 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+        inverse, shift, end = 1 / scale, 1.5 * 2**23, target + group * size
         with emit.loop(0, group, lanes) as at:
-            shifted = rows.load(start + at * rows.size, lanes).times_plus(inverse, shift)
-            numbers = shifted.bits_as(I32) - 0x4B400000
+            # Adding the shift leaves the nearest integer in the low bits.
+            numbers = rows.load(start + at * rows.size, lanes).times_plus(inverse, shift).bits_as(I32) - 0x4B400000
             total.set(total.get() + numbers)
             if size == 2:
                 numbers = numbers.shuffle([i & ~3 | (i & 1) << 1 | (i & 2) >> 1 for i in range(lanes)])
             (target + at * size).store(numbers.cast("trunc", ir.IntType(8 * size)))
-        (target + group * size).store(scale.shuffle([0]))
-        (target + group * size + 4).store(_fold(total.get(), Value.__add__).shuffle([0]) * -128)
+        end.store(scale.shuffle([0]))
+        (end + 4).store(_fold(total.get(), Value.__add__).shuffle([0]))
+        if _takes_codes(rows.isa, encoding):
+            with emit.when(streams > 0), emit.loop(0, group, RUN) as at:
+                run_sum = _fold((target + at).load(I8, RUN).cast("sext", I16), Value.__add__).shuffle([0, 0])
+                sums = run_sum.cast("sext", I32) * emit.constant(ir.VectorType(I32, 2), [-8, 4])
+                (end + 8 + at / RUN * 8).store(sums if rows.isa.bytes_dot else sums & 0xFFFF)
+
+
+def _staged_bytes(isa: InstructionSet, encoding: int, runs: Value) -> Value:
+    return runs * (RUN * row_size(isa, encoding) + run_extra(encoding)) + 8
 
 
 def unpack(
@@ -99,11 +133,23 @@ def tile(
     height: int,
     streams: bool,
 ) -> None:
-    """`height` rows times `panels` panels. Integers are summed in registers over a group, and floats in `sums`."""
-    lanes, size, run_bytes = isa.lanes, row_size(isa), RUN_BYTES[encoding]
-    vectors = min(isa.tile_vectors * (2 if height <= 2 else 1), PANEL // lanes)
+    """`height` rows times `panels` panels. Integers are summed in registers over a group, and floats in `sums`.
+
+    Unless it `streams`, int4 has been unpacked.
+    """
+    lanes, size, stored = isa.lanes, row_size(isa, encoding), encoding if streams else INT8
+    run_bytes, takes_codes = RUN_BYTES[stored], _takes_codes(isa, stored)
+    vectors = (
+        isa.tile_vectors * 2
+        if height <= 2
+        else isa.tile_vectors // 2
+        if stored == INT4 and height > 3
+        else isa.tile_vectors
+    )
+    vectors = min(vectors, PANEL // lanes)
     lines = run_bytes // LINE + 1 if streams else TILE_PREFETCHES
     ahead = Prefetcher(cursor, -(-lines * vectors * lanes // PANEL), level=1 if streams else 2)
+    offset = INT4_BASE - 128 if takes_codes else 0 if _is_signed(isa) else -128
     bfloat16 = Format(isa, "bfloat16", "float32")
 
     with (
@@ -112,23 +158,17 @@ def tile(
         emit.loop(0, groups.like(PANEL), vectors * lanes) as first,
     ):
         block = source + (panel * groups + group) * (runs * run_bytes + SCALE_BYTES)
-        starts = [rows + row_stride * row + group * (runs * (RUN * size) + 8) for row in range(height)]
+        starts = [rows + row_stride * row + group * _staged_bytes(isa, encoding, runs) for row in range(height)]
         ends = [start + runs * (RUN * size) for start in starts]
-        totals = [[Variable(_first_total(isa, end + 4)) for _ in range(vectors)] for end in ends]
+        offsets = [((end + 4).load(I32, 1) * offset).shuffle([0] * lanes) for end in ends]
+        totals = [[Variable(row_offset) for _ in range(vectors)] for row_offset in offsets]
         with emit.loop(0, runs) as run:
-            at = block + SCALE_BYTES + run * run_bytes
+            at, columns = block + SCALE_BYTES + run * run_bytes, [first + v * lanes for v in range(vectors)]
             inputs = [start + run * (RUN * size) for start in starts]
-            words = (
-                [run_words(encoding, at, first + v * lanes, lanes) for v in range(vectors)] if encoding == INT4 else []
-            )
-            for quad in range(4):
-                loaded = words or [run_words(encoding, at, first + v * lanes, lanes) for v in range(vectors)]
-                for half in range(size):
-                    operands = [_operand(isa, each[quad], half) for each in loaded]
-                    for row_inputs, row_totals in zip(inputs, totals, strict=True):
-                        word = (row_inputs + 4 * (quad * size + half)).broadcast(lanes).bits_as(I32)
-                        for total, operand in zip(row_totals, operands, strict=True):
-                            total.set(_multiply_add(isa, operand, word, total.get()))
+            if takes_codes:
+                _add_codes(isa, at, columns, inputs, [end + 8 + run * 8 for end in ends], totals)
+            else:
+                _add_bytes(isa, stored, at, columns, inputs, totals)
             ahead.advance()
 
         corner = sums + (panel * PANEL + first) * 4
@@ -144,13 +184,73 @@ def tile(
     ahead.save()
 
 
+def _add_bytes(
+    isa: InstructionSet,
+    encoding: int,
+    run: Value,
+    columns: list[Value],
+    inputs: list[Value],
+    totals: list[list[Variable]],
+) -> None:
+    halves = 1 if isa.bytes_dot else 2
+    for quad in range(4):
+        words = [run_words(encoding, run, column, isa.lanes)[quad] for column in columns]  # LLVM drops the others
+        for half in range(halves):
+            operands = [_operand(isa, each, half) for each in words]
+            for row_inputs, row_totals in zip(inputs, totals, strict=True):
+                word = _word(isa, row_inputs + 4 * (quad * halves + half))
+                for total, operand in zip(row_totals, operands, strict=True):
+                    total.set(add_products(isa, operand, word, total.get()))
+
+
+def _add_codes(
+    isa: InstructionSet,
+    run: Value,
+    columns: list[Value],
+    inputs: list[Value],
+    sums: list[Value],
+    totals: list[list[Variable]],
+) -> None:
+    """Σ ((code − 8) · step + 4 · centre) · x. Each sum of a run fits 16 bits."""
+    emit, lanes = run.emitter, isa.lanes
+    for v, column in enumerate(columns):
+        settings = (run + column).load(I8, lanes).cast("zext", I32)
+        step, centre = (settings & 15) + 1, settings >> 4
+        pairs = [(run + PANEL + column * 4 + 4 * PANEL * half).load(I32, lanes) for half in (0, 1)]
+        codes = [each & 0x0F0F0F0F for pair in pairs for each in (pair, pair >> 4)]
+        step = step if isa.bytes_dot else step | step << 16  # a word then holds two halves of the sum
+        for row_inputs, row_sums, row_totals in zip(inputs, sums, totals, strict=True):
+            product = _word(isa, row_sums)
+            for quad, words in enumerate(codes):
+                word = _word(isa, row_inputs + 4 * quad)
+                if isa.bytes_dot:
+                    product = add_products(isa, words, word, product)
+                else:
+                    name = "llvm.x86.avx2.pmadd.ub.sw" if lanes == 8 else "llvm.x86.avx512.pmaddubs.w.512"
+                    halves = emit.call(
+                        name, ir.VectorType(I16, 2 * lanes), *(w.bits_as(I8, 4 * lanes) for w in (words, word))
+                    )
+                    product = (product.bits_as(I16, 2 * lanes) + halves).bits_as(I32, lanes)
+            total = _add_pairs(isa, centre, _word(isa, row_sums + 4), row_totals[v].get())
+            row_totals[v].set(_add_pairs(isa, product, step, total))
+
+
+def _word(isa: InstructionSet, address: Value) -> Value:
+    return address.broadcast(isa.lanes).bits_as(I32)
+
+
+def _add_pairs(isa: InstructionSet, left: Value, right: Value, total: Value) -> Value:
+    """On x86, both 16-bit halves of each word are multiplied. Elsewhere the words are."""
+    emit, lanes, kind = total.emitter, isa.lanes, total.raw.type
+    if isa.architecture != "x86_64":
+        return total + left * right
+    name = "llvm.x86.avx2.pmadd.wd" if lanes == 8 else "llvm.x86.avx512.pmaddw.d.512"
+    return total + emit.call(name, kind, left.bits_as(I16, 2 * lanes), right.bits_as(I16, 2 * lanes))
+
+
 def _is_signed(isa: InstructionSet) -> bool:
     """Arm multiplies only bytes of one kind, so the weights lose their offset first."""
     return isa.bytes_dot and isa.architecture == "aarch64"
-
-
-def _first_total(isa: InstructionSet, correction: Value) -> Value:
-    return (correction.emitter.zeros(isa.lanes) if _is_signed(isa) else correction.broadcast(isa.lanes)).bits_as(I32)
 
 
 def _operand(isa: InstructionSet, words: Value, half: int) -> Value:
@@ -160,7 +260,7 @@ def _operand(isa: InstructionSet, words: Value, half: int) -> Value:
     return (pairs >> 8 if half else pairs & 255).bits_as(I32, isa.lanes)
 
 
-def _multiply_add(isa: InstructionSet, weights: Value, inputs: Value, total: Value) -> Value:
+def add_products(isa: InstructionSet, weights: Value, inputs: Value, total: Value) -> Value:
     emit, lanes, kind = total.emitter, isa.lanes, total.raw.type
     if _is_signed(isa):
         return emit.call(
@@ -168,12 +268,10 @@ def _multiply_add(isa: InstructionSet, weights: Value, inputs: Value, total: Val
         )
     if isa.bytes_dot:
         return emit.call(f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", kind, total, weights, inputs)
-    left, right = weights.bits_as(I16, 2 * lanes), inputs.bits_as(I16, 2 * lanes)
     if isa.architecture == "x86_64":
-        name = "llvm.x86.avx2.pmadd.wd" if lanes == 8 else "llvm.x86.avx512.pmaddw.d.512"
-        return total + emit.call(name, kind, left, right)
-    # A product of two bytes fits 16 bits.
-    return total + emit.call("llvm.aarch64.neon.saddlp.v4i32.v8i16", kind, left * right)
+        return _add_pairs(isa, weights, inputs, total)
+    products = weights.bits_as(I16, 2 * lanes) * inputs.bits_as(I16, 2 * lanes)  # of two bytes, so they fit
+    return total + emit.call("llvm.aarch64.neon.saddlp.v4i32.v8i16", kind, products)
 
 
 def _fold(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:

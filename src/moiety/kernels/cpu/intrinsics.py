@@ -11,6 +11,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from moiety.kernels.cpu.emitter import I8, I64
+from moiety.kernels.cpu.isa import host_architecture
 from moiety.kernels.cpu.layout import LINE
 
 # The loops allocate nothing and raise nothing, and only other compiled code calls them.
@@ -79,6 +80,36 @@ def take_ticket(typing_context: Any, counter: Any) -> Any:
         return builder.atomic_rmw("add", builder.inttoptr(arguments[0], I64.as_pointer()), I64(1), "monotonic")
 
     return types.int64(types.int64), generate
+
+
+@intrinsic
+def add_in_order(typing_context: Any, counter: Any, amount: Any) -> Any:
+    """As `take_ticket`, and every thread sees it in order with all else that this one reads and writes."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.atomic_rmw("add", builder.inttoptr(arguments[0], I64.as_pointer()), arguments[1], "seq_cst")
+
+    return types.int64(types.int64, types.int64), generate
+
+
+@intrinsic
+def load_in_order(typing_context: Any, counter: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.load_atomic(builder.inttoptr(arguments[0], I64.as_pointer()), "seq_cst", 8)
+
+    return types.int64(types.int64), generate
+
+
+@intrinsic
+def pause(typing_context: Any) -> Any:
+    """In a loop that waits, so that it leaves the core to the thread that shares it."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        if host_architecture() == "x86_64":
+            kind = ir.FunctionType(ir.VoidType(), [])
+            builder.call(cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.sse2.pause"), [])
+
+    return types.void(), generate
 
 
 @intrinsic

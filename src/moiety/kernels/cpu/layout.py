@@ -53,8 +53,8 @@ class Decoders(NamedTuple):
     # The rest is for the integer encodings.
     run_bytes: int = 0
     row_size: int = 0  # of a staged number
-    stream_rows: int = 0
     stream_limit: int = 0  # the most rows for which int4 is unpacked in registers, and not into the cache
+    run_extra: int = 0  # bytes that follow a staged group for each of its runs
     round_row: int = 0
     unpack: int = 0
     stream: int = 0  # tables of functions, by number of rows

@@ -13,6 +13,7 @@ from moiety.kernels.cpu.emitter import F32, I32, Emitter, Value, Variable
 from moiety.kernels.cpu.formats import Format
 from moiety.kernels.cpu.isa import InstructionSet
 from moiety.kernels.cpu.layout import LINE, TILE_ROWS
+from moiety.kernels.encodings import INT8
 
 _Loop = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
 _PASSES = 4_000_000
@@ -25,7 +26,11 @@ def multiply(isa: InstructionSet, dtype: torch.dtype) -> int:
     `torch.int8` stands for the integer products of int8 and int4 weights.
     """
     if dtype == torch.int8:
-        numbers, loop, depth = Format.of(isa, torch.float32, torch.float32), "integers", 4 // integers.row_size(isa)
+        numbers, loop, depth = (
+            Format.of(isa, torch.float32, torch.float32),
+            "integers",
+            4 // integers.row_size(isa, INT8),
+        )
     else:
         numbers = Format.of(isa, dtype, dtype)
         loop, depth = "multiply", numbers.depth
@@ -54,7 +59,7 @@ def _loops(numbers: Format) -> dict[str, int]:
     def add_integers(_: Value, right: Value, total: Value) -> Value:
         # Where the product is an instruction of its own, LLVM would move a constant one out of the loop.
         words = total.bits_as(I32)
-        return integers._multiply_add(isa, words, right.bits_as(I32), words).bits_as(F32)
+        return integers.add_products(isa, words, right.bits_as(I32), words).bits_as(F32)
 
     writers = {
         "multiply": partial(_multiply, isa=isa, multiply_add=numbers.multiply_add),

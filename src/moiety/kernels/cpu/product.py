@@ -74,7 +74,13 @@ def work_on_product(workspace: int) -> None:
                     source, target = row_address(job.source, staged_row + row), scratch + schedule.rows + row * stride
                     if job.weights.frozen.reading == AS_INTEGERS:
                         round_row(
-                            job.weights.frozen, kernels, source, job.source.width, target, scratch + schedule.edge
+                            job.weights.frozen,
+                            kernels,
+                            source,
+                            job.source.width,
+                            piece.rows,
+                            target,
+                            scratch + schedule.edge,
                         )
                     else:
                         call(kernels.copy_row, (source, job.source.width, target))

@@ -181,7 +181,7 @@ def _indexed(emit: Emitter, a: Value, b: Value, c: Value, d: Value, *, isa: Inst
         base = moved.address
 
         def body(index: Value, lanes: int) -> None:
-            chosen = Value(emit, emit.builder.extract_element(indices.load(index, 1, I64).raw, I32(0)))
+            chosen = indices.load(index, 1, I64).first()
             inside = (chosen >= 0) & (chosen < size)
             with emit.when(inside ^ 1):
                 fault.address.store(emit.constant(I64, 1))

@@ -48,7 +48,7 @@ class Program:
         fault, *tensors = map(linker.tensor, ends)
         self.inputs, self.outputs = tensors[: len(inputs)], tensors[len(inputs) :]
         self._fault = ctypes.c_int64.from_address(fault.data_ptr())
-        self._state, self._run = array("q", bytes(8 * 5)), runtime.functions().run
+        self._state, self._run = array("q", bytes(runtime.STATE_BYTES)), runtime.functions().run
 
     @property
     def python_calls(self) -> int:

@@ -3,14 +3,16 @@
 from functools import cache
 from typing import Any, NamedTuple
 
+from numba import types
 from numba.core.compiler_lock import global_compiler_lock
 
 from moiety.kernels.attention.loops import as_job as as_attention
 from moiety.kernels.cpu.frozen_blocks import as_matrices, expand
-from moiety.kernels.cpu.intrinsics import call, call_for_result, copy, int64s, viewer
+from moiety.kernels.cpu.intrinsics import call, call_for_result, clear, copy, int64s, jit, take_ticket, viewer
 from moiety.kernels.cpu.layout import DONE, Team
 from moiety.kernels.cpu.loops import compiled
 from moiety.kernels.selection import loops as selection
+from moiety.kernels.step.crew import CREW_BYTES, dismiss, dispatch, follow
 
 # A call is its kind, its function, the number of its arguments, and those.
 END, LOOP, JOB, CHECKED = range(4)
@@ -21,6 +23,11 @@ FAULT = -100
 class State(NamedTuple):
     team: Team
     position: int  # the address of the next call
+    arrivals: int
+    result: int
+
+
+STATE_BYTES, _ARRIVALS = 56, 40
 
 
 class Past(NamedTuple):
@@ -51,8 +58,31 @@ class Functions(NamedTuple):
 as_state, as_past, as_span = map(viewer, (State, Past, Span))
 
 
-def run(address: int) -> int:
+def run(address: int, take_part: int, dispatch: int) -> int:
     """Stops at the end, at a fault, or at a job that needs Python's help, and says which."""
+    state = as_state(address)
+    team, start_team, crew = state.team, state.team.parallel, state.team.workspace
+    if not (start_team and team.threads > 1):
+        return _walk(address)
+    clear(crew, CREW_BYTES)
+    team.parallel, team.workspace, team.workspace_bytes = dispatch, crew + CREW_BYTES, team.workspace_bytes - CREW_BYTES
+    state.arrivals = 0
+    call(start_team, (take_part, address, team.threads, 0))
+    return state.result
+
+
+def take_part(address: int) -> None:
+    state = as_state(address)
+    crew = state.team.workspace - CREW_BYTES
+    if take_ticket(address + _ARRIVALS):
+        follow(crew)
+    else:
+        state.result = _walk(address)
+        dismiss(crew)
+
+
+@jit
+def _walk(address: int) -> int:
     state = as_state(address)
     position = state.position
     while True:
@@ -116,4 +146,8 @@ def append(job_address: int, past_address: int, keys: int, key_bytes: int, value
 @cache
 def functions() -> Functions:
     with global_compiler_lock:
-        return Functions(compiled(run).ctypes, *(compiled(each).address for each in (top_k, tally, rows, append)))
+        crew = [compiled(each, types.void).address for each in (take_part, dispatch)]
+        start = compiled(run).ctypes
+        return Functions(
+            lambda state: start(state, *crew), *(compiled(each).address for each in (top_k, tally, rows, append))
+        )
