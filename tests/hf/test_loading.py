@@ -7,7 +7,7 @@ from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 from safetensors.torch import load_file, save_file
 
 import moiety
-from moiety.hf import layer_paths, loading
+from moiety.hf import configs, layer_paths
 from moiety.hf.memory import cgroup_headroom
 from tests.hf.checkpoints import edit_config
 from tests.hf.tiny import tiny_config, tiny_model
@@ -88,7 +88,7 @@ def test_the_hubs_refusals(monkeypatch, cause, words):
     def refuse(*_):
         raise OSError("a long story") from cause.__new__(cause)
 
-    monkeypatch.setattr(loading, "cached_file", refuse)
+    monkeypatch.setattr(configs, "cached_file", refuse)
     with pytest.raises(OSError, match=words):
         moiety.load("someone/model")
 

@@ -59,7 +59,7 @@ def test_mapped_experts_compute_and_pass_gradients_as_stacked_ones_do(tmp_path, 
 
 
 _MODULES = sorted({module for module, _ in BLOCKS})
-_UNUSUAL = re.compile(r"\.(aria|deepseek_v4|ergo|gemma4|lfm2_moe|nemotron_h|olmoe|phimoe|qwen3_vl_moe|qwen3_next)\.")
+_UNUSUAL = re.compile(r"\.(deepseek_v4|ergo|longcat_flash|nemotron_h|olmoe|phimoe|qwen3_next)\.")
 
 
 @pytest.mark.parametrize(
@@ -78,8 +78,7 @@ def test_any_family_loads_as_in_transformers(tmp_path, module):
     moiety.hf.quantize(tmp_path / "plain", "int8", tmp_path / "int8")
     model = moiety.load(tmp_path / "int8")
     assert experts_of(stock) <= encodings(model).keys()
-    for name, tensor in values(model).items():
-        expected = values(stock)[name] if name.endswith("proj") else tensor
+    for (name, tensor), expected in zip(values(model).items(), values(stock).values(), strict=True):
         assert (tensor - expected).float().norm() <= 0.02 * expected.float().norm(), name
     assert model(input_ids=TOKENS)[0].isfinite().all()
 
@@ -189,8 +188,8 @@ def test_kimi_k2_with_blocks_that_overhang_and_a_layer_to_spare(tmp_path, monkey
     for weights, error in ((None, 0.04), ("int8", 0.05)):
         model = moiety.load(folder, weights)
         assert isinstance(model, transformers.DeepseekV3ForCausalLM)
-        for name, tensor in values(model).items():
-            assert (tensor - values(original)[name]).norm() <= error * tensor.norm(), name
+        for (name, tensor), expected in zip(values(model).items(), values(original).values(), strict=True):
+            assert (tensor - expected).norm() <= error * tensor.norm(), name
 
 
 def test_fp4_experts_in_an_fp8_checkpoint(tmp_path):
@@ -220,3 +219,39 @@ def test_fp8_values_are_never_taken_without_their_scales(tmp_path):
     edit_config(tmp_path, quantization_config=None)
     with pytest.raises(ValueError, match="encoding that the config does not name"):
         moiety.load(tmp_path, mapped=True)
+
+
+_TEXT = {
+    "vocab_size": 64, "hidden_size": 32, "intermediate_size": 24, "moe_intermediate_size": 12, "num_hidden_layers": 2,
+    "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16, "num_experts_per_tok": 2, "pad_token_id": 0,
+}  # fmt: skip
+_VISION = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2}
+_REARRANGED = {
+    "qwen3_vl_moe": (_TEXT | {"num_experts": E}, _VISION | {"out_hidden_size": 32, "deepstack_visual_indexes": []}),
+    "step3p7": (
+        _TEXT
+        | {"n_routed_experts": E, "share_expert_dim": 12, "sliding_window": 8, "mlp_layer_types": ["dense", "sparse"]},
+        {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 56},
+    ),
+    "ernie4_5_vl_moe": (
+        _TEXT
+        | {"moe_num_experts": E, "moe_intermediate_size": [12, 8], "rope_parameters": {"mrope_section": [3, 3, 2]}},
+        _VISION,
+    ),
+}
+
+
+@pytest.mark.parametrize("family", _REARRANGED)
+def test_experts_that_transformers_transposes_joins_or_splits(tmp_path, family):
+    """Only ERNIE's, which one list holds for two modules, have to be copied."""
+    text, vision = copy.deepcopy(_REARRANGED[family])
+    config = transformers.AutoConfig.for_model(family, text_config=text, vision_config=vision)
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path)
+    if family == "qwen3_vl_moe":  # as published
+        edit_tensors(tmp_path, lambda t: t.update({k: t[k].mT.contiguous() for k in t if k.endswith("_proj")}))
+    model, stock = moiety.load(tmp_path, mapped=True), Checkpoint(tmp_path).load_stock_model()
+    assert experts_of(stock) and encodings(model).keys() == (set() if "ernie" in family else experts_of(stock))
+    assert_lies_in_its_files(model, tmp_path)
+    assert_same_values(model, stock)
+    assert_near(model(TOKENS).logits, stock(TOKENS).logits, torch.float32)
+    assert_quantises_like(tmp_path, stock)

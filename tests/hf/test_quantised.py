@@ -47,17 +47,18 @@ def relative_error(actual, expected):
 def test_loading_quantising_and_saving_agree(tmp_path, family, weights):
     source = saved(tmp_path / "source", family)
     model, stock = moiety.load(source, weights), Checkpoint(source).load_stock_model()
+    decoded, encoded = values(model), encodings(model)
     for name, weight in stock.named_parameters():
-        error = relative_error(values(model)[name].view_as(weight), weight).nan_to_num()
-        assert error < {"int8": 0.01, "int4": 0.08}[encodings(model)[name]] if name in encodings(model) else not error
+        error = (decoded[name].view_as(weight) - weight).norm()
+        assert error <= {"int8": 0.01, "int4": 0.08, None: 0}[encoded.get(name)] * weight.norm(), name
         if weight.dim() == 1 or any(word in name for word in ("router", ".gate.", "bias")):
-            assert name not in encodings(model)
+            assert name not in encoded
         elif weight.dim() == 3 or ".experts." in name:
-            assert encodings(model)[name] == weights
+            assert encoded[name] == weights
     assert layer_paths(model) == layer_paths(moiety.load(source))
 
     # With the same values in the stock model, only the rounding of the products' inputs is left.
-    stock.load_state_dict({name: values(model)[name].view_as(each) for name, each in stock.state_dict().items()})
+    stock.load_state_dict({name: decoded[name].view_as(each) for name, each in stock.state_dict().items()})
     assert relative_error(logits(model), logits(stock)) < 0.2
     assert (logits(model) - logits(stock)).abs().median() < 0.03 * logits(stock).std()
 

@@ -1,28 +1,20 @@
 """`load`: from a hub name or a folder to an accelerated model, refusing early what cannot work."""
 
-import json
 import os
 import re
 from copy import deepcopy
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import transformers
-from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, StrictDataclassError
-from huggingface_hub.utils import validate_repo_id
 from safetensors import SafetensorError
 from transformers import (
-    AutoConfig,
     AutoTokenizer,
-    GenerationConfig,
-    PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
-from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, cached_file
+from transformers.utils import CONFIG_NAME
 
-from moiety.hf import quantised
+from moiety.hf import configs, quantised
 from moiety.hf.acceleration import accelerate, check_experts
 from moiety.hf.adapting import BIASES
 from moiety.hf.files import companion_files, weight_files
@@ -36,8 +28,6 @@ from moiety.storage import MappedFile, check_unused
 Source = str | os.PathLike[str]
 
 DTYPES = {name: getattr(torch, name) for name in ("bfloat16", "float16", "float32", "float64")}
-_ALIASES = {"kimi_k2": "deepseek_v3"}  # model types whose checkpoints bring a copy of another family's code
-_TOP_K = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_k", "moe_topk", "moe_top_k")
 
 
 def load(
@@ -103,10 +93,10 @@ class _Source:
         if dtype is not None and dtype not in (*DTYPES, *DTYPES.values()):
             raise ValueError(f"dtype must be one of {', '.join(DTYPES)}; got {dtype!r}")
         self.name = os.path.expanduser(name_or_folder)
-        self.config = _load_config(self.name)
-        self.model_class = _model_class(self.config)
+        self.config = configs.load_config(self.name)
+        self.model_class = configs.model_class(self.config)
         self.dtype = DTYPES[dtype] if isinstance(dtype, str) else dtype or self.config.dtype
-        self.quantization = _quantization(self.name, self.config)
+        self.quantization = configs.quantization_of(self.name, self.config)
         self.method, self.weights = self.quantization.get("quant_method"), weights
         if self.method == quantised.METHOD:
             quantised.check_settings(self.name, self.quantization, weights)
@@ -117,7 +107,7 @@ class _Source:
         self._skeleton = self._build(self.dtype or torch.bfloat16)
         try:
             check_experts(self._skeleton)
-            _check_top_k(self._skeleton)
+            configs.check_top_k(self._skeleton)
         except ValueError as error:
             raise ValueError(f"{self.name}: {error}") from None
 
@@ -210,7 +200,7 @@ class Checkpoint(_Source):
         devices = dict.fromkeys(movable_tensors(weights.model), self.experts_device)
         model = weights.fill(devices, self.device, self.mapped)
         if model.can_generate():
-            model.generation_config = _generation_config(self.name)
+            model.generation_config = configs.load_generation_config(self.name)
         return quantised.guard_saving(accelerate(model))
 
     def load_stock_model(self) -> PreTrainedModel:
@@ -258,80 +248,6 @@ class Checkpoint(_Source):
         return tokenizer
 
 
-def _load_config(name: str) -> PreTrainedConfig:
-    try:
-        settings = json.loads(Path(_config_file(name)).read_text("utf-8"))
-    except (json.JSONDecodeError, UnicodeDecodeError) as error:
-        raise ValueError(f"{name}: {CONFIG_NAME} is not valid JSON: {error}") from None
-    kind = settings.get("model_type") if isinstance(settings, dict) else None
-    is_alias = isinstance(kind, str) and kind in _ALIASES and kind not in transformers.CONFIG_MAPPING
-    if not (is_alias or (isinstance(kind, str) and kind in transformers.CONFIG_MAPPING)):
-        raise ValueError(
-            f"{name} has the model type {kind!r}, which transformers {transformers.__version__} does not know, "
-            "and Moiety runs no code from a checkpoint"
-        )
-    try:
-        if is_alias:
-            settings["model_type"] = _ALIASES[settings["model_type"]]
-            config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
-        else:
-            config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-    except (StrictDataclassError, AttributeError) as error:
-        raise ValueError(f"{name}: {CONFIG_NAME} has a bad setting: {error}") from error
-    config._attn_implementation = config._experts_implementation = None  # these can name code on the hub
-    return config
-
-
-def _config_file(name: str) -> str:
-    if os.path.isdir(name):
-        if not os.path.isfile(path := os.path.join(name, CONFIG_NAME)):
-            raise FileNotFoundError(f"the folder {name} has no {CONFIG_NAME}, so it holds no model")
-        return path
-    if os.path.exists(name):
-        raise NotADirectoryError(f"{name} is a file; give the model's folder")
-    try:
-        validate_repo_id(name)
-        return cached_file(name, CONFIG_NAME)
-    except HFValidationError:
-        raise FileNotFoundError(f"no model at {name!r}: it is neither a folder nor a name on the hub") from None
-    except OSError as error:
-        if isinstance(error.__cause__, GatedRepoError):
-            raise PermissionError(f"{name} is gated: accept its terms on the hub, then run `hf auth login`") from error
-        if isinstance(error.__cause__, RepositoryNotFoundError):
-            reason = "the hub has no such model (for a private one, run `hf auth login`)"
-        else:
-            reason = f"the hub did not supply it ({str(error).strip().splitlines()[0]})"
-        raise FileNotFoundError(f"no model at {name}: it is not a folder, and {reason}") from error
-
-
-def _model_class(config: PreTrainedConfig) -> Any:
-    """The class that saved the checkpoint, or else the family's class for generating text."""
-    for name in config.architectures or ():
-        saved = getattr(transformers, name, None) if name.isidentifier() else None
-        if isinstance(saved, type) and getattr(saved, "config_class", None) is type(config):
-            return saved
-    for classes in (
-        transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
-        transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
-        transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
-        transformers.MODEL_MAPPING,
-    ):
-        if type(config) in classes:
-            return classes[type(config)]
-    raise ValueError(f"transformers has no model class for the type {config.model_type!r}")
-
-
-def _check_top_k(skeleton: PreTrainedModel) -> None:
-    """transformers builds such a model, and fails in its first forward pass."""
-    config = skeleton.config.get_text_config()
-    settings = vars(getattr(config, "ffn_config", config))  # DBRX
-    counts = [vars(module).get(name) for module in skeleton.modules() for name in ("num_experts", "n_routed_experts")]
-    experts = max((count for count in counts if isinstance(count, int)), default=None)
-    for name in _TOP_K:
-        if experts is not None and isinstance(top_k := settings.get(name), int) and top_k > experts:
-            raise ValueError(f"{CONFIG_NAME} sets {name} to {top_k}, but a layer has only {experts} experts")
-
-
 def _keeping_biases(skeleton: PreTrainedModel) -> Any:
     """The class to load with. A few families would round their selection bias, and so undo its last updates."""
     cls, kept = type(skeleton), skeleton._keep_in_fp32_modules_strict or ()
@@ -339,17 +255,3 @@ def _keeping_biases(skeleton: PreTrainedModel) -> Any:
     if biases.issubset(kept):
         return cls
     return type(cls.__name__, (cls,), {"__module__": cls.__module__, "_keep_in_fp32_modules_strict": {*kept, *biases}})
-
-
-def _quantization(name: str, config: PreTrainedConfig) -> dict[str, Any]:
-    found = (getattr(each, "quantization_config", None) for each in (config, config.get_text_config(decoder=True)))
-    settings: object = next(filter(None, found), {})
-    if not isinstance(settings, dict):
-        raise ValueError(f"{name}: {CONFIG_NAME} has a bad setting: quantization_config is {settings!r}")
-    return {"quant_method": "an unnamed method"} | settings if settings else {}
-
-
-def _generation_config(name: str) -> GenerationConfig:
-    if cached_file(name, GENERATION_CONFIG_NAME, _raise_exceptions_for_missing_entries=False):
-        return GenerationConfig.from_pretrained(name)
-    return GenerationConfig.from_pretrained(name, config_file_name=CONFIG_NAME, _from_model_config=True)

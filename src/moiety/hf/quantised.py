@@ -78,7 +78,8 @@ def _write(
     stream_tensors(folder / FILE, layout, chunks, metadata)
     # Last, since a folder with no config is no model.
     config: PreTrainedConfig = deepcopy(model.config)
-    vars(config).pop("transformers_weights", None)
+    for name in ("transformers_weights", "auto_map"):  # they name files that are not here
+        vars(config).pop(name, None)
     config.architectures = [type(model).__name__]
     config.quantization_config = {"quant_method": METHOD, "version": VERSION, "weights": encoding}
     config.save_pretrained(folder)

@@ -24,7 +24,7 @@ def with_scales(tensors: dict[str, Tensor], quantization: dict[str, Any]) -> dic
             name = name.removesuffix("_blocks")
             scales = _take(result, f"{name}_blocks", [f"{name}_scales"])
             result[name] = _mxfp4(name, values.flatten(-2), scales).mT  # gpt-oss holds its experts as [E, in, out]
-        elif values.dtype in (torch.float8_e4m3fn, torch.int8) and quantization.get("quant_method") == "fp8":
+        elif values.dtype in (torch.float8_e4m3fn, torch.int8) and values.dim() > 1:
             stem = name.removesuffix("weight")
             scales = _take(result, name, [f"{name}_scale_inv", f"{stem}scale", f"{stem}qscale_weight"])
             if values.dtype == torch.int8:  # DeepSeek-V4's experts

@@ -107,7 +107,7 @@ class Weights:
         with tqdm(total=total, desc=title, unit=" weights", unit_scale=True, delay=1, mininterval=1) as bar:
             for entry in self.entries:
                 yield entry
-                if self.is_quantising:
+                if entry.encoding and entry.empty.numel() >= 1 << 16:
                     trim_heap()
                 bar.update(entry.empty.numel())
 
