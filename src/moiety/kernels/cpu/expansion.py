@@ -7,6 +7,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from moiety.kernels.cpu.emitter import F32, I8, I16, I32, I64, Emitter, Value
 from moiety.kernels.cpu.formats import SIZES, Format
 from moiety.kernels.cpu.integers import run_words
+from moiety.kernels.cpu.tiles import touch_later_page
 from moiety.kernels.encodings import FP8, MXFP4, MXFP4_BLOCK, RUN, RUN_BYTES, SCALE_BYTES, Storage, decode
 
 INTEGER_ROWS = 16  # expanded at once
@@ -28,6 +29,7 @@ def expand_row(
 ) -> None:
     """Inputs `first` to `stop` of one stored row, `block` of which share a scale."""
     out, lanes = target - first * rows.size, rows.isa.lanes
+    touch_later_page(values)
 
     if encoding == MXFP4:
         table = emit.table(_mxfp4_table(rows))

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-LINE = 64
+LINE, PAGE = 64, 4096
 TILE_ROWS = 6
 DOT_COLUMNS = 4
 GRANULE = 64  # work is cut at multiples of this many columns, whatever the number of threads

@@ -3,11 +3,10 @@
 from typing import Any
 
 from moiety.kernels.cpu.intrinsics import call, ceil_div, int64s, jit, round_up, take_ticket, viewer
-from moiety.kernels.cpu.layout import DONE, GRANULE, PLANNED, Kernels, Piece, Schedule, Task
+from moiety.kernels.cpu.layout import DONE, GRANULE, PAGE, PLANNED, Kernels, Piece, Schedule, Task
 
 as_kernels, as_piece, as_schedule, as_task = map(viewer, (Kernels, Piece, Schedule, Task))
 PIECE_BYTES, TASK_BYTES, SCHEDULE_BYTES = (8 * len(record._fields) for record in (Piece, Task, Schedule))
-PAGE = 4096
 
 SMALLEST_TASK = 400_000  # costs are in multiplications
 

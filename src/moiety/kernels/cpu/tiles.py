@@ -4,7 +4,7 @@ from llvmlite import ir
 
 from moiety.kernels.cpu.emitter import F32, I32, I64, Emitter, Value, Variable
 from moiety.kernels.cpu.formats import Format
-from moiety.kernels.cpu.layout import DOT_COLUMNS, LINE, PREFETCHES, Cursor
+from moiety.kernels.cpu.layout import DOT_COLUMNS, LINE, PAGE, PREFETCHES, Cursor
 
 
 def unroll(weights: Format) -> int:
@@ -25,6 +25,11 @@ def _vector_bytes(weights: Format) -> int:
     return weights.isa.lanes * weights.depth * weights.size
 
 
+def touch_later_page(position: Value) -> None:
+    """Mapped weights lie in small pages, and a stream would wait at each for its translation."""
+    (position + 8 * PAGE & -PAGE).prefetch(2)
+
+
 class Prefetcher:
     """A `Cursor`, held in registers. Prefetching never faults, so it may run past the weights."""
 
@@ -37,6 +42,8 @@ class Prefetcher:
 
     def advance(self) -> None:
         position, row_end = self.position.get(), self.row_end.get()
+        if self.level == 1:
+            touch_later_page(position)
         for _ in range(self.count):
             position.prefetch(self.level)
             position += self.step
