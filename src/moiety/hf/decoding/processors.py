@@ -37,11 +37,9 @@ class _NoEnd:
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         if input_ids.shape[-1] >= self.length:
             return scores
-        scores = scores.clone()
-        for end in self.ends:
-            if 0 <= end < scores.shape[-1]:
-                scores[:, end] = -torch.inf
-        return scores
+        values = scores.numpy().copy()  # torch would wake its threads for this
+        values[:, [end for end in self.ends if 0 <= end < values.shape[1]]] = -torch.inf
+        return torch.from_numpy(values)
 
 
 class _TopP:

@@ -82,7 +82,9 @@ class Room:
             layer.keys, layer.values = keys, values
 
     def _view(self) -> None:
-        self._views = [each.narrow(3, self.first, self.stop - self.first).unbind() for each in (self.keys, self.values)]
+        length = self.stop - self.first
+        with torch._C._AutoDispatchBelowADInplaceOrView():  # autograd's record of each view is half of its cost
+            self._views = [each.narrow(3, self.first, length).unbind() for each in (self.keys, self.values)]
 
     def _holds(self, layers: Sequence[Any]) -> bool:
         keys, values = self._views
