@@ -8,7 +8,7 @@ from moiety.kernels import backends
 from moiety.kernels.activation import NAMED
 from moiety.kernels.cpu import catalogue, compiler, isa
 from moiety.kernels.cpu.formats import Format
-from moiety.kernels.encodings import FP8, INT4, MXFP4, PLAIN
+from moiety.kernels.encodings import FP8, INT4, INT8, MXFP4, PLAIN
 from tests.kernels.problems import problem
 
 MULTIPLY = {"avx2": r"vfmadd\w+ps\s+.*%ymm", "neon": r"fmla(\.4s)?\s+v"}
@@ -36,10 +36,11 @@ def test_instructions_for_frozen_weights(name):
     multiply = {"avx512": "vpmaddwd", "avx2": "vpmaddwd", "neon": "sadalp|saddlp", "neon_dot": "sdot"}.get(
         name, "vpdpbusd"
     )
-    for encoding in (INT4, MXFP4, FP8, PLAIN):
+    for encoding in (INT8, INT4, MXFP4, FP8, PLAIN):
         code = compiler.assembly(instructions, catalogue.decoder_writers(numbers, encoding, "float32"))
         assert not re.search(r"^\s+(call\w*|blr?)\s", code, re.MULTILINE), "an operation became a library call"
-        assert encoding != INT4 or len(re.findall(multiply, code)) >= 100
+        wanted = "vpmaddubsw" if (encoding, multiply) == (INT4, "vpmaddwd") else multiply
+        assert encoding not in (INT8, INT4) or len(re.findall(wanted, code)) >= 100
 
 
 def test_damaged_cache_is_rebuilt(tmp_path, monkeypatch):

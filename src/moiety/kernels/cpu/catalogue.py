@@ -96,8 +96,7 @@ def decoders(isa: InstructionSet, row_dtype: object, encoding: int, stored_dtype
     if encoding in (INT8, INT4):
         code |= _tables_of(code, "stream", "tile") | {
             "run_bytes": RUN_BYTES[encoding],
-            "row_size": integers.row_size(isa, encoding),
-            "run_extra": integers.run_extra(encoding),
+            "staged_run": integers.staged_run(isa, encoding),
             "stream_limit": integers.stream_limit(isa, encoding),
         }
     return _keep(list(Decoders(encoding, **code)))

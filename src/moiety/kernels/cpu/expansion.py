@@ -47,7 +47,12 @@ def expand_row(
                 # Sign, exponent and mantissa in the places of a float16's, which is then 2^8 too small.
                 bits = (values + at).load(I8, width).cast("sext", I16) << 7 & -0x4080
                 numbers = bits.bits_as(ir.HalfType()).cast("fpext", F32) * scale.shuffle([0] * width)
-                (out + at * rows.size).store(rows.narrow(numbers))
+                if (
+                    rows.dtype == "bfloat16" and not rows.isa.bfloat16
+                ):  # without a care for ties, at a third of the cost
+                    (out + at * 2).store((numbers.bits_as(I32) + 0x8000 >> 16).cast("trunc", I16))
+                else:
+                    (out + at * rows.size).store(rows.narrow(numbers))
 
             emit.sweep((index * block + block).at_most(stop) - start, widen, 2 * lanes)
     else:

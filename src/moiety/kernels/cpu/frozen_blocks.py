@@ -19,7 +19,7 @@ _RECORD_BYTES = 4 * LINE  # an expanded block follows the `Matrices` that descri
 def rounded_offset(frozen: Any, inputs: int) -> int:
     """In a staged row."""
     decoders, group = as_decoders(frozen.decoders), frozen.block_columns
-    return ceil_div(inputs, group) * (group * decoders.row_size + 8 + group // RUN * decoders.run_extra)
+    return ceil_div(inputs, group) * (group // RUN * decoders.staged_run + 8)
 
 
 @jit

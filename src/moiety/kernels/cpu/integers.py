@@ -1,7 +1,7 @@
 """Products of bytes. A word holds four neighbouring inputs of one output, so a vector needs no sum across its lanes.
 
 Rows are rounded to bytes too, with a scale for each group. A staged group is its numbers, its scale, and its sum,
-which takes the weights' offset out again. For int4, −8 and 4 times the sum of each run follow.
+which takes the weights' offset out again. For int4, each run is followed by −8 and 4 times its sum.
 
 Few rows multiply the codes of int4 as they are, and apply each run's step and centre to the sums. Many rows share the
 cost of unpacking them to int8. Both give the same integers.
@@ -32,8 +32,9 @@ def row_size(isa: InstructionSet, encoding: int) -> int:
     return 1 if isa.bytes_dot or _takes_codes(isa, encoding) else 2
 
 
-def run_extra(encoding: int) -> int:
-    return 8 if encoding == INT4 else 0
+def staged_run(isa: InstructionSet, encoding: int) -> int:
+    """In bytes."""
+    return RUN * row_size(isa, encoding) + 8 * _takes_codes(isa, encoding)
 
 
 def stream_limit(isa: InstructionSet, encoding: int) -> int:
@@ -63,36 +64,32 @@ def round_row(
     rows: Format,
     encoding: int,
 ) -> None:
-    lanes, size = rows.isa.lanes, row_size(rows.isa, encoding)
+    lanes, size, stride = rows.isa.lanes, row_size(rows.isa, encoding), staged_run(rows.isa, encoding)
     with emit.loop(0, groups) as index:
         start, target = (
             source + index * group * rows.size,
-            staged + index * _staged_bytes(rows.isa, encoding, group / RUN),
+            staged + index * (group / RUN * stride + 8),
         )
         # As integers, NaN is the largest magnitude, and so reaches the result.
         largest, total = (Variable(emit.zeros(lanes).bits_as(I32)) for _ in range(2))
         with emit.loop(0, group, lanes) as at:
             largest.set(largest.get().at_least(rows.load(start + at * rows.size, lanes).bits_as(I32) & 0x7FFFFFFF))
         scale = (_fold(largest.get(), Value.at_least).bits_as(F32) * (1 / 127)).at_least(1e-37)
-        inverse, shift, end = 1 / scale, 1.5 * 2**23, target + group * size
+        inverse, shift, end = 1 / scale, 1.5 * 2**23, target + group / RUN * stride
         with emit.loop(0, group, lanes) as at:
             # Adding the shift leaves the nearest integer in the low bits.
             numbers = rows.load(start + at * rows.size, lanes).times_plus(inverse, shift).bits_as(I32) - 0x4B400000
             total.set(total.get() + numbers)
             if size == 2:
                 numbers = numbers.shuffle([i & ~3 | (i & 1) << 1 | (i & 2) >> 1 for i in range(lanes)])
-            (target + at * size).store(numbers.cast("trunc", ir.IntType(8 * size)))
+            (target + at / RUN * stride + (at & RUN - 1) * size).store(numbers.cast("trunc", ir.IntType(8 * size)))
         end.store(scale.shuffle([0]))
         (end + 4).store(_fold(total.get(), Value.__add__).shuffle([0]))
         if _takes_codes(rows.isa, encoding):
-            with emit.when(streams > 0), emit.loop(0, group, RUN) as at:
-                run_sum = _fold((target + at).load(I8, RUN).cast("sext", I16), Value.__add__).shuffle([0, 0])
+            with emit.when(streams > 0), emit.loop(target, end, stride) as at:
+                run_sum = _fold(at.load(I8, RUN).cast("sext", I16), Value.__add__).shuffle([0, 0])
                 sums = run_sum.cast("sext", I32) * emit.constant(ir.VectorType(I32, 2), [-8, 4])
-                (end + 8 + at / RUN * 8).store(sums if rows.isa.bytes_dot else sums & 0xFFFF)
-
-
-def _staged_bytes(isa: InstructionSet, encoding: int, runs: Value) -> Value:
-    return runs * (RUN * row_size(isa, encoding) + run_extra(encoding)) + 8
+                (at + RUN).store(sums if rows.isa.bytes_dot else sums & 0xFFFF)
 
 
 def unpack(
@@ -137,16 +134,11 @@ def tile(
 
     Unless it `streams`, int4 has been unpacked.
     """
-    lanes, size, stored = isa.lanes, row_size(isa, encoding), encoding if streams else INT8
+    lanes, stride, stored = isa.lanes, staged_run(isa, encoding), encoding if streams else INT8
     run_bytes, takes_codes = RUN_BYTES[stored], _takes_codes(isa, stored)
-    vectors = (
-        isa.tile_vectors * 2
-        if height <= 2
-        else isa.tile_vectors // 2
-        if stored == INT4 and height > 3
-        else isa.tile_vectors
-    )
-    vectors = min(vectors, PANEL // lanes)
+    # Codes, and halves of bytes, take registers of their own.
+    is_crowded = height > 3 and (stored == INT4 or not isa.bytes_dot)
+    vectors = min(isa.tile_vectors * (4 if height <= 2 else 1 if is_crowded else 2) // 2, PANEL // lanes)
     lines = run_bytes // LINE + 1 if streams else TILE_PREFETCHES
     ahead = Prefetcher(cursor, -(-lines * vectors * lanes // PANEL), level=1 if streams else 2)
     offset = INT4_BASE - 128 if takes_codes else 0 if _is_signed(isa) else -128
@@ -158,15 +150,15 @@ def tile(
         emit.loop(0, groups.like(PANEL), vectors * lanes) as first,
     ):
         block = source + (panel * groups + group) * (runs * run_bytes + SCALE_BYTES)
-        starts = [rows + row_stride * row + group * _staged_bytes(isa, encoding, runs) for row in range(height)]
-        ends = [start + runs * (RUN * size) for start in starts]
+        starts = [rows + row_stride * row + group * (runs * stride + 8) for row in range(height)]
+        ends = [start + runs * stride for start in starts]
         offsets = [((end + 4).load(I32, 1) * offset).shuffle([0] * lanes) for end in ends]
         totals = [[Variable(row_offset) for _ in range(vectors)] for row_offset in offsets]
         with emit.loop(0, runs) as run:
             at, columns = block + SCALE_BYTES + run * run_bytes, [first + v * lanes for v in range(vectors)]
-            inputs = [start + run * (RUN * size) for start in starts]
+            inputs = [start + run * stride for start in starts]
             if takes_codes:
-                _add_codes(isa, at, columns, inputs, [end + 8 + run * 8 for end in ends], totals)
+                _add_codes(isa, at, columns, inputs, totals)
             else:
                 _add_bytes(isa, stored, at, columns, inputs, totals)
             ahead.advance()
@@ -208,7 +200,6 @@ def _add_codes(
     run: Value,
     columns: list[Value],
     inputs: list[Value],
-    sums: list[Value],
     totals: list[list[Variable]],
 ) -> None:
     """Σ ((code − 8) · step + 4 · centre) · x. Each sum of a run fits 16 bits."""
@@ -219,8 +210,8 @@ def _add_codes(
         pairs = [(run + PANEL + column * 4 + 4 * PANEL * half).load(I32, lanes) for half in (0, 1)]
         codes = [each & 0x0F0F0F0F for pair in pairs for each in (pair, pair >> 4)]
         step = step if isa.bytes_dot else step | step << 16  # a word then holds two halves of the sum
-        for row_inputs, row_sums, row_totals in zip(inputs, sums, totals, strict=True):
-            product = _word(isa, row_sums)
+        for row_inputs, row_totals in zip(inputs, totals, strict=True):
+            product = _word(isa, row_inputs + RUN)
             for quad, words in enumerate(codes):
                 word = _word(isa, row_inputs + 4 * quad)
                 if isa.bytes_dot:
@@ -231,7 +222,7 @@ def _add_codes(
                         name, ir.VectorType(I16, 2 * lanes), *(w.bits_as(I8, 4 * lanes) for w in (words, word))
                     )
                     product = (product.bits_as(I16, 2 * lanes) + halves).bits_as(I32, lanes)
-            total = _add_pairs(isa, centre, _word(isa, row_sums + 4), row_totals[v].get())
+            total = _add_pairs(isa, centre, _word(isa, row_inputs + RUN + 4), row_totals[v].get())
             row_totals[v].set(_add_pairs(isa, product, step, total))
 
 

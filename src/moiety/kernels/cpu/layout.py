@@ -52,9 +52,8 @@ class Decoders(NamedTuple):
     expand: int
     # The rest is for the integer encodings.
     run_bytes: int = 0
-    row_size: int = 0  # of a staged number
+    staged_run: int = 0  # the bytes of a row for each run
     stream_limit: int = 0  # the most rows for which int4 is unpacked in registers, and not into the cache
-    run_extra: int = 0  # bytes that follow a staged group for each of its runs
     round_row: int = 0
     unpack: int = 0
     stream: int = 0  # tables of functions, by number of rows
