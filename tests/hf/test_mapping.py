@@ -80,7 +80,7 @@ def test_any_family_loads_as_in_transformers(tmp_path, module):
     assert experts_of(stock) <= encodings(model).keys()
     for (name, tensor), expected in zip(values(model).items(), values(stock).values(), strict=True):
         assert (tensor - expected).float().norm() <= 0.02 * expected.float().norm(), name
-    assert model(input_ids=TOKENS)[0].isfinite().all()
+    assert model.float()(input_ids=TOKENS)[0].isfinite().all()
 
 
 @pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
@@ -165,9 +165,11 @@ def test_mxfp4(tmp_path):
         moiety.load(tmp_path)
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_moe", "minimax_m2"])
-def test_fp8(tmp_path, family):
-    model = moiety.load(saved_as_fp8(tmp_path, family))
+@pytest.mark.parametrize(
+    ("family", "changes"), [("deepseek_v3", {}), ("qwen3_moe", {"moe_intermediate_size": 128}), ("minimax_m2", {})]
+)
+def test_fp8(tmp_path, family, changes):
+    model = moiety.load(saved_as_fp8(tmp_path, family, **changes))
     stock = dequantised_by_transformers(tmp_path, transformers.FineGrainedFP8Config(dequantize=True))
     encoded = encodings(model)
     assert set(encoded.values()) == {"fp8"} and experts_of(stock) < encoded.keys()
@@ -246,7 +248,10 @@ def test_experts_that_transformers_transposes_joins_or_splits(tmp_path, family):
     """Only ERNIE's, which one list holds for two modules, have to be copied."""
     text, vision = copy.deepcopy(_REARRANGED[family])
     config = transformers.AutoConfig.for_model(family, text_config=text, vision_config=vision)
-    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path)
+    original = transformers.AutoModelForImageTextToText.from_config(config)
+    if not experts_of(original):
+        pytest.skip("in this release of transformers, its experts are not on the hook")
+    original.save_pretrained(tmp_path)
     if family == "qwen3_vl_moe":  # as published
         edit_tensors(tmp_path, lambda t: t.update({k: t[k].mT.contiguous() for k in t if k.endswith("_proj")}))
     model, stock = moiety.load(tmp_path, mapped=True), Checkpoint(tmp_path).load_stock_model()

@@ -97,6 +97,8 @@ def test_a_quantised_model_behaves_as_any_other(tmp_path):
         assert torch.equal(logits(moiety.load(tmp_path / "twin")), expected)
         shutil.rmtree(tmp_path / "twin")
     assert model.generate(TOKENS, min_new_tokens=3, max_new_tokens=3).shape == (2, 14)
+    model.model.save_pretrained(tmp_path / "stack")
+    assert_same_values(moiety.load(tmp_path / "stack"), model.model)
     with pytest.raises(RuntimeError, match="cannot be changed in place"):
         model.load_state_dict(model.state_dict())
     with pytest.raises(ValueError, match="takes only the folder"):

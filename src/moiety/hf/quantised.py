@@ -124,7 +124,10 @@ def _save(model: PreTrainedModel, out: str | os.PathLike[str]) -> None:
 
 
 def guard_saving(model: PreTrainedModel) -> PreTrainedModel:
-    return _with_saving(model) if any(isinstance(weight, FrozenWeight) for weight in model.parameters()) else model
+    for each in model.modules():
+        if isinstance(each, PreTrainedModel) and any(isinstance(weight, FrozenWeight) for weight in each.parameters()):
+            _with_saving(each)
+    return model
 
 
 def _with_saving(model: PreTrainedModel) -> PreTrainedModel:

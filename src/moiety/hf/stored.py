@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from moiety.kernels import FrozenWeight
-from moiety.kernels.encodings import MXFP4_BLOCK
+from moiety.kernels.encodings import MXFP4_BLOCK, PANEL
 from moiety.kernels.weights import storage_of
 
 METHODS = ("mxfp4", "fp8")  # as a config's `quant_method`
@@ -84,8 +84,22 @@ def joined(matrices: Sequence[Tensor], experts: int, dtype: torch.dtype) -> Froz
     return FrozenWeight.of(first.encoding, shape, dtype, *stored, block=_block(first))  # type: ignore[misc]
 
 
+def expert_matrices(stack: Tensor, expert: int) -> list[Tensor]:
+    """`stack[expert]`, cut by rows into whole panels. The FP8 experts of the largest models are left to decode."""
+    if not isinstance(stack, FrozenWeight):
+        return [stack[expert]]
+    storage, tensors = storage_of(stack.parts), stack.parts[1:]
+    if stack.encoding != "fp8" or not storage.pieces or storage.transposed or storage.piece_rows % PANEL:
+        return [FrozenWeight([stack.parts[0].float(), *tensors]).matrix(expert)]
+    own = range(expert * storage.pieces, (expert + 1) * storage.pieces)
+    pairs = [tensors[index :: storage.count] for index in own]
+    return [
+        FrozenWeight.of("fp8", values.shape, torch.float32, values, scales, _block(stack)) for values, scales in pairs
+    ]
+
+
 def float_rows(matrix: Tensor, start: int, stop: int) -> Tensor:
-    """`matrix[start:stop]` in float32, which for a dense FP8 layer decodes only the blocks around those rows."""
+    """`matrix[start:stop]` in float32, which of an FP8 matrix decodes only the blocks around those rows."""
     if isinstance(matrix, FrozenWeight) and matrix.encoding == "fp8" and not storage_of(matrix.parts).transposed:
         block = _block(matrix)
         first, end = start // block[0], -(-stop // block[0])

@@ -15,13 +15,13 @@ from transformers.utils.logging import tqdm
 from moiety.hf.memory import trim_heap
 from moiety.hf.policy import EMBEDDING, EXPERTS, Slot, encoding_for, packed_layout, slots
 from moiety.hf.sources import Source
-from moiety.hf.stored import float_rows
+from moiety.hf.stored import expert_matrices, float_rows
 from moiety.kernels import FrozenWeight
 from moiety.kernels.checks import FLOATS
 from moiety.kernels.encodings import PANEL
 from moiety.storage import MappedFile
 
-_WEIGHTS_AT_ONCE = 1 << 23
+_WEIGHTS_AT_ONCE = 1 << 22
 
 
 class Entry(NamedTuple):
@@ -87,9 +87,9 @@ class Weights:
     def _pieces(self, tensor: Tensor) -> Iterator[Tensor]:
         """Whole panels of rows, expert by expert."""
         if tensor.dim() == 3:
-            wide = tensor.float() if isinstance(tensor, FrozenWeight) else tensor
             for expert in range(len(tensor)):
-                yield from self._pieces(wide.matrix(expert) if isinstance(wide, FrozenWeight) else wide[expert])
+                for matrix in expert_matrices(tensor, expert):
+                    yield from self._pieces(matrix)
         elif tensor.dim() == 2 and tensor.numel():
             rows = max(_WEIGHTS_AT_ONCE // (PANEL * tensor.shape[1]), 1) * PANEL
             for start in range(0, len(tensor), rows):
