@@ -1,8 +1,8 @@
-"""transformers' own layers, and the sizes of its models, for benchmarks."""
+"""transformers' own layers, for benchmarks."""
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel, Qwen3MoeConfig
+from transformers import Qwen3MoeConfig
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBlock
 
 IMPLEMENTATIONS = ("eager", "grouped_mm")
@@ -25,13 +25,3 @@ def sparse_block(w_up: Tensor, w_down: Tensor, router: Tensor, top_k: int, imple
     weights = {"experts.gate_up_proj": w_up, "experts.down_proj": w_down, "gate.weight": router}
     block.load_state_dict(weights, assign=True)
     return block
-
-
-def weights_per_token(model: PreTrainedModel) -> tuple[int, int, int]:
-    """The weights that multiply a token before the output head, those of the head, and all that multiply any."""
-    config, head = model.config.get_text_config(), model.get_output_embeddings().weight.numel()
-    top_k = next((k for name in _TOP_K_NAMES if isinstance(k := getattr(config, name, None), int)), 1)
-    lookups = {id(model.get_input_embeddings().weight), id(model.get_output_embeddings().weight)}
-    body = [(name, weight) for name, weight in model.get_decoder().named_parameters() if id(weight) not in lookups]
-    used = sum(w.shape[1:].numel() * top_k if w.dim() == 3 and "experts" in name else w.numel() for name, w in body)
-    return used, head, head + sum(weight.numel() for _, weight in body)
