@@ -1,6 +1,7 @@
 import re
 from pathlib import Path
 
+import pytest
 import torch
 from transformers import TrainingArguments
 from typer.main import get_command
@@ -13,12 +14,13 @@ from tests.inference.folders import save, talking_model
 DOCS = Path(__file__).parents[2] / "docs"
 
 
-def test_the_examples_run(tmp_path, capsys):
-    code = "\n".join(re.findall(r"```python\n(.*?)```", (DOCS / "transformers.md").read_text("utf-8"), re.DOTALL))
+@pytest.mark.parametrize(("page", "printed"), [("transformers.md", "'fused': 2"), ("decoding.md", "")])
+def test_the_examples_run(page, printed, tmp_path, capsys):
+    code = "\n".join(re.findall(r"```python\n(.*?)```", (DOCS / page).read_text("utf-8"), re.DOTALL))
     code, names = re.subn(r'"ibm-granite/[^"]+"', lambda _: repr(save(tmp_path, talking_model("granitemoe"))), code)
     assert names == 1
     exec(code, {})
-    assert "'fused': 2" in capsys.readouterr().out
+    assert printed in capsys.readouterr().out
 
 
 def test_the_trainer_example_takes_the_step_of_a_plain_loop(tmp_path):

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import Cache, PreTrainedModel
 
 from moiety.bench.machine import limit_seconds
-from moiety.hf.peers import _TOP_K_NAMES
+from moiety.hf.peers import TOP_K_NAMES
 from moiety.kernels import FrozenWeight
 
 
@@ -31,7 +31,7 @@ class Costs:
     @torch.no_grad()
     def __init__(self, model: PreTrainedModel) -> None:
         config = model.config.get_text_config()
-        self._top_k = next((k for name in _TOP_K_NAMES if isinstance(k := getattr(config, name, None), int)), 1)
+        self._top_k = next((k for name in TOP_K_NAMES if isinstance(k := getattr(config, name, None), int)), 1)
         self._head, self._heads = model.get_output_embeddings().weight, getattr(config, "num_attention_heads", 0)
         lookups = {id(model.get_input_embeddings().weight), id(self._head)}
         self._body = {name: w for name, w in model.get_decoder().named_parameters() if id(w) not in lookups}
