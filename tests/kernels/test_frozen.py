@@ -72,6 +72,15 @@ def test_gradients_flow_through_a_frozen_layer(kind, T, d, n, activation, backen
         )
 
 
+@pytest.mark.parametrize(("kind", "n"), [("int8", 31), ("int4", 200), ("mxfp4", 48), ("fp8", 75)])
+@pytest.mark.parametrize("T", [2, 70])
+def test_the_up_half_of_a_transposed_weight_may_start_inside_a_block(kind, n, T, each_instruction_set):
+    arguments = problem(T, 40, n, 3, 2)
+    weight, exact = frozen(kind, (3, 40, 2 * n), torch.float32)
+    y = moiety.expert_ffn(**arguments | {"w_up": weight.mT}, backend="cpu")
+    assert_near(y, exact_results(arguments | {"w_up": exact.mT})["y"], torch.float32)
+
+
 @pytest.mark.parametrize(("kind", "most_error", "most_bits"), [("int8", 4.5e-5, 8.125), ("int4", 3.8e-3, 4.625)])
 def test_the_error_and_the_size_on_normal_weights(kind, most_error, most_bits):
     """Rounding to the nearest of 16 levels, with a float16 scale and offset for every 32, leaves 6e-3 in 5 bits."""

@@ -33,7 +33,7 @@ def expand_row(
 
     if encoding == MXFP4:
         table = emit.table(_mxfp4_table(rows))
-        with emit.loop(first >> 5, stop >> 5) as index:
+        with emit.loop(first / MXFP4_BLOCK, (stop + MXFP4_BLOCK - 1) / MXFP4_BLOCK) as index:
             at, power = values + index * (MXFP4_BLOCK // 2), (scales + index).load(I8, 1).cast("zext", I64)
             (at + _AHEAD).prefetch(1)
             (out + index * (MXFP4_BLOCK * rows.size)).store(_mxfp4(at, table + power.first() * (16 * rows.size), rows))

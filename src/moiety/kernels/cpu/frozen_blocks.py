@@ -7,7 +7,7 @@ from moiety.kernels.cpu.expansion import INTEGER_ROWS
 from moiety.kernels.cpu.integers import TILE_PREFETCHES
 from moiety.kernels.cpu.intrinsics import call, ceil_div, clear, copy, int64s, jit, padded, round_up, viewer
 from moiety.kernels.cpu.layout import DIRECT, DOT, DOT_COLUMNS, LINE, TILE_ROWS, Decoders, Matrices
-from moiety.kernels.encodings import INT4, PANEL, RUN, SCALE_BYTES
+from moiety.kernels.encodings import INT4, MXFP4_BLOCK, PANEL, RUN, SCALE_BYTES
 
 as_decoders, as_matrices = viewer(Decoders), viewer(Matrices)
 
@@ -78,7 +78,7 @@ def _columns_at_once(frozen: Any, form: int, columns: int) -> int:
 
 @jit
 def _row_stride(kernels: Any, numbers: int) -> int:
-    return padded(round_up(numbers, 2 * RUN) * kernels.weight_size)
+    return padded((round_up(numbers, MXFP4_BLOCK) + MXFP4_BLOCK) * kernels.weight_size)
 
 
 @jit
@@ -123,8 +123,11 @@ def expanded_block(
     for column in range(0, columns, step):
         count = min(step, columns - column)
         outputs, inputs = (first + column, first + column + count), (depth, depth + inner)
-        stored_rows, stored_inputs = (outputs, inputs) if along else (inputs, outputs)
-        part = (expand(weights, expert, stored_rows, stored_inputs, room + _RECORD_BYTES, stride), count, inner)
+        stored_rows, (low, high) = (outputs, inputs) if along else (inputs, outputs)
+        # Runs and blocks are expanded whole, and the up half of a transposed weight may start inside one.
+        lead = low % MXFP4_BLOCK
+        expanded = expand(weights, expert, stored_rows, (low - lead, high), room + _RECORD_BYTES, stride)
+        part = (expanded + lead * kernels.weight_size, count, inner)
         own = (start, row_stride, rows, sums + 4 * column, sums_stride)
         if form == DOT:
             dot_block(plain, kernels, own, part, 0, depth, buffers[0])
