@@ -206,3 +206,18 @@ def test_weights_reach_the_model(folder, monkeypatch):
     monkeypatch.setattr(Chat, "_generate", lambda chat, *_: encodings.append(chat.model.lm_head.weight.encoding))
     assert run(folder, "Hi", "--weights", "int8").exit_code == 0
     assert encodings == ["int8"]
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "words"),
+    [
+        ("tokenizer.json", '{"added_tokens": [], "model": {"type": "Newer"}}', "no tokenizer that loads"),
+        ("chat_template.jinja", "{{ messages[0].content + 1 }}", "chat template refused"),
+        ("added_tokens.json", '{"Hello": 259}', "knows only 259 tokens"),
+    ],
+)
+def test_a_tokenizer_that_does_not_fit_gets_one_line(tmp_path, file, content, words):
+    folder = save(tmp_path, talking_model())
+    (tmp_path / file).write_text(content)
+    result = CliRunner().invoke(app, ["generate", folder, "Hello"])
+    assert result.exit_code == 1 and words in result.stderr and result.stderr.splitlines()[-1].startswith("error: ")

@@ -1,5 +1,6 @@
 """Experts that stay in the checkpoint's files: plain, MXFP4 and FP8. transformers' own loading is the reference."""
 
+import codecs
 import copy
 import pickle
 import re
@@ -31,6 +32,7 @@ from tests.hf.checkpoints import (
 )
 from tests.hf.families import BLOCKS, whole_model
 from tests.hf.tiny import SETTINGS, TOKENS, logits, operators_run
+from tests.inference.folders import TEMPLATE, byte_tokenizer, talking_model
 from tests.kernels.problems import assert_near
 
 
@@ -75,6 +77,8 @@ def test_any_family_loads_as_in_transformers(tmp_path, module):
         pytest.skip(f"the shrunken model does not survive transformers' own saving and loading: {error}")
     model = moiety.load(tmp_path / "plain", mapped=True)
     assert_same_values(model, stock)
+    model.save_pretrained(tmp_path / "saved")
+    assert_same_values(Checkpoint(tmp_path / "saved").load_stock_model(), stock)
     moiety.hf.quantize(tmp_path / "plain", "int8", tmp_path / "int8")
     model = moiety.load(tmp_path / "int8")
     assert experts_of(stock) <= encodings(model).keys()
@@ -124,16 +128,48 @@ def test_a_head_that_is_stored_too_stays_tied_only_if_equal(tmp_path, differs):
     assert_same_values(model, AutoModelForCausalLM.from_pretrained(tmp_path))
 
 
-def test_a_mapped_model_copies_and_converts_but_is_not_saved(tmp_path):
+def test_a_mapped_model_copies_and_converts(tmp_path):
     model = moiety.load(saved(tmp_path / "source"), mapped=True)
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert torch.equal(logits(twin), logits(model))
     plain = AutoModelForCausalLM.from_config(model.config)
     plain.load_state_dict(model.state_dict())
     assert_same_values(model.bfloat16(), plain.bfloat16())
-    with pytest.raises(ValueError, match="mapped=False"):
-        model.save_pretrained(tmp_path / "out")
-    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("family", [*SETTINGS, "mxfp4", "fp8"])
+def test_what_was_trained_is_saved_for_transformers(tmp_path, family):
+    special = {"mxfp4": saved_as_mxfp4, "fp8": lambda folder: saved_as_fp8(folder, "deepseek_v3")}
+    model = moiety.load(special.get(family, lambda folder: saved(folder, family))(tmp_path / "source"), mapped=True)
+    model.get_input_embeddings().weight.data += 1
+    model.save_pretrained(tmp_path / "out")
+    assert_same_values(model, Checkpoint(tmp_path / "out").load_stock_model())
+    assert_same_values(model, moiety.load(tmp_path / "out", mapped=True))
+
+
+def test_unused_tensors_are_reported(tmp_path, monkeypatch):
+    said = []
+    monkeypatch.setattr(transformers.logging.get_logger(), "warning", said.append)
+    moiety.load(saved(tmp_path, "granitemoe"), mapped=True)
+    assert not said
+    edit_config(tmp_path, num_hidden_layers=1)
+    moiety.load(tmp_path, mapped=True)
+    assert "unused, such as model.layers.1." in said[0]
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+def test_byte_order_marks_and_crlf_change_nothing(tmp_path, mapped):
+    original = talking_model()
+    original.save_pretrained(tmp_path, max_shard_size="50KB")
+    byte_tokenizer(template := f"System\n{TEMPLATE}").save_pretrained(tmp_path)
+    for path in (*tmp_path.glob("*.json"), tmp_path / "chat_template.jinja"):
+        path.write_bytes(codecs.BOM_UTF8 + path.read_bytes().replace(b"\n", b"\r\n"))
+    assert_same_values(moiety.load(tmp_path, mapped=mapped), original)
+    for folder in (str(tmp_path), moiety.hf.quantize(tmp_path, "int8", tmp_path / "int8").folder):
+        checkpoint = Checkpoint(folder, mapped=mapped)
+        model, tokenizer = checkpoint.load_model(), checkpoint.load_tokenizer()
+        assert model.generation_config.suppress_tokens == original.generation_config.suppress_tokens
+        assert tokenizer.chat_template == template and model.name_or_path == tokenizer.name_or_path == folder
 
 
 def dequantised_by_transformers(folder, settings):
@@ -208,6 +244,11 @@ def test_fp4_experts_in_an_fp8_checkpoint(tmp_path):
     assert_lies_in_its_files(model, tmp_path)
     stock = dequantised_by_transformers(tmp_path, transformers.FineGrainedFP8Config(dequantize=True))
     assert_near(logits(model), logits(stock), torch.float32)
+
+
+def test_a_config_that_names_fp8_as_its_dtype(tmp_path):
+    edit_config(saved_as_fp8(tmp_path, "qwen3_moe"), dtype="float8_e4m3fn")
+    assert logits(moiety.load(tmp_path)).dtype == torch.bfloat16
 
 
 def test_fp8_values_are_never_taken_without_their_scales(tmp_path):

@@ -45,9 +45,11 @@ def test_experts_are_mapped_when_a_copy_would_be_tight(tmp_path, machine):
     machine(cpu=1.3 * (experts + rest))
     assert all(weight.requires_grad for weight in moiety.load(tmp_path).parameters())
     machine(cpu=1.1 * (experts + rest))
-    assert encodings(moiety.load(tmp_path)) and not encodings(moiety.load(tmp_path, mapped=False))
+    with pytest.warns(UserWarning, match="training will not change them"):
+        assert encodings(moiety.load(tmp_path))
+    assert not encodings(moiety.load(tmp_path, mapped=False))
     machine(cpu=rest)
-    assert encodings(moiety.load(tmp_path))
+    assert encodings(moiety.load(tmp_path, mapped=True))
     with pytest.raises(MemoryError, match="for its weights"):
         moiety.load(tmp_path, mapped=False)
     machine(cpu=rest - 1)

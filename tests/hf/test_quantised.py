@@ -113,6 +113,83 @@ def test_a_quantised_model_behaves_as_any_other(tmp_path):
     assert torch.equal(moiety.load(tmp_path / "trained").model.norm.weight, model.model.norm.weight)
 
 
+def test_saving_beside_a_tokenizer_and_with_a_state_dict(tmp_path, monkeypatch):
+    """As `Trainer` and the `accelerate` package do."""
+    model, out = moiety.load(saved(tmp_path / "source", "granitemoe"), "int8"), tmp_path / "out"
+    byte_tokenizer().save_pretrained(out)
+    before = sorted(out.iterdir())
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="the disk has"):
+        patch.setattr(streaming.shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+        model.save_pretrained(out)
+    assert sorted(out.iterdir()) == before
+    model.save_pretrained(out, state_dict=model.state_dict() | {"model.norm.weight": torch.zeros(32)})
+    model.model.norm.weight.data.zero_()
+    assert_same_values(moiety.load(out), model)
+    assert Checkpoint(out).load_tokenizer().chat_template == TEMPLATE
+    with pytest.raises(FileExistsError):
+        model.save_pretrained(tmp_path / "source")
+
+
+@pytest.mark.parametrize("options", [{"weights": "int4"}, {"mapped": True}], ids=str)
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_a_write_raises_or_takes_effect(tmp_path, family, options):
+    model = moiety.load(saved(tmp_path, family), **options)
+    weight = model.model.layers[0].mlp.experts.down_proj
+    assert torch.equal(weight[-2], weight.dequantize()[-2])
+    for write in (
+        lambda: weight.__setitem__((1, 2), 0),
+        lambda: weight.data[1].zero_(),
+        lambda: torch.neg(weight, out=weight),
+    ):
+        with pytest.raises(RuntimeError, match="cannot be changed in place"):
+            write()
+
+    def reply():
+        options = {"min_new_tokens": 6, "max_new_tokens": 6, "output_logits": True, "return_dict_in_generate": True}
+        return model.generate(TOKENS[:1], **options).logits[-1]
+
+    before = reply()
+    weight.data = weight.dequantize() * 0
+    assert not weight.any() and not torch.equal(after := reply(), before)
+    model = copy.deepcopy(model)  # which has no step to replay
+    assert torch.equal(reply(), after)
+
+
+@pytest.mark.filterwarnings("ignore:.*gradient_checkpointing_enable")
+def test_lora_learns_through_checkpointed_quantised_layers(tmp_path):
+    peft = pytest.importorskip("peft")
+    model = moiety.load(saved(tmp_path, dtype=torch.bfloat16), "int4")
+    model = peft.prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)  # casts through `.data`
+    assert logits(model).dtype == torch.float32 and encodings(model)
+    assert all(model.get_parameter(name).dequantize().dtype == torch.float32 for name in encodings(model))
+    model.gradient_checkpointing_enable()
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj", "v_proj"])).train()
+    (before := model(input_ids=TOKENS, labels=TOKENS, use_cache=False).loss).backward()
+    torch.optim.SGD(model.parameters(), lr=0.1).step()
+    assert model(input_ids=TOKENS, labels=TOKENS, use_cache=False).loss < before
+
+
+def test_a_tied_quantised_embedding_can_grow(tmp_path):
+    model = moiety.load(saved(tmp_path / "source", "granitemoe"), "int8")
+    before = values(model)["lm_head.weight"]
+    model.resize_token_embeddings(70, mean_resizing=False)
+    assert logits(model).shape[-1] == 70 and torch.equal(model.lm_head.weight[:64], before)
+    model.save_pretrained(tmp_path / "out")
+    assert moiety.load(tmp_path / "out").lm_head.weight.shape == (70, 32)
+
+
+def test_a_config_from_another_folder_is_refused(folder):
+    edit_config(folder, num_hidden_layers=1)
+    with pytest.raises(ValueError, match=r"no place for model\.layers\.1\."):
+        moiety.load(folder)
+    edit_config(folder, quantization_config={"quant_method": "moiety", "version": 1, "weights": "int8"})
+    with pytest.raises(ValueError, match="holds int4 weights, but the config beside it is for int8"):
+        moiety.load(folder, "int8")
+    edit_config(folder, quantization_config=None)
+    with pytest.raises(ValueError, match="weights that Moiety quantised"):
+        moiety.load(folder)
+
+
 def test_the_folder_is_whole_aligned_and_mapped(source, tmp_path):
     byte_tokenizer().save_pretrained(source)
     (source / "generation_config.json").write_text('{"top_k": 7, "do_sample": true}')
@@ -191,7 +268,8 @@ def test_a_damaged_folder_names_the_file(folder):
 
 def test_nothing_is_overwritten(source, folder, tmp_path, monkeypatch):
     before = {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
-    for out in (folder, source, source / "config.json"):
+    (loop := tmp_path / "loop").symlink_to("loop")
+    for out in (folder, source, source / "config.json", loop):
         with pytest.raises(FileExistsError, match="never overwritten"):
             quantize(source, "int8", out)
     with pytest.raises(FileExistsError):

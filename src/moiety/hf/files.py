@@ -1,9 +1,13 @@
 """Finding a checkpoint's files, in a folder or on the hub."""
 
+import codecs
 import errno
 import json
 import os
 import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from huggingface_hub import constants, snapshot_download, try_to_load_from_cache
@@ -75,3 +79,33 @@ def companion_files(name: str) -> dict[str, Path]:
             folder = Path(cached_file(name, CONFIG_NAME)).parent
     paths = (path for pattern in _COMPANIONS for path in folder.glob(pattern) if path.is_file())
     return {path.relative_to(folder).as_posix(): path for path in paths}
+
+
+def has_byte_order_marks(name: str) -> bool:
+    """Some editors add one. transformers then fails, ignores the file, or puts the mark in every prompt."""
+    return any(map(_is_marked, _text_files(name).values()))
+
+
+@contextmanager
+def readable_settings(name: str) -> Iterator[str]:
+    """Where transformers is to read everything but the weights: `name`, or a copy without byte-order marks."""
+    if not has_byte_order_marks(name):
+        yield name
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        for place, path in _text_files(name).items():
+            (copy := Path(folder, place)).parent.mkdir(exist_ok=True)
+            copy.write_bytes(path.read_bytes().removeprefix(codecs.BOM_UTF8))
+        yield folder
+
+
+def _text_files(name: str) -> dict[str, Path]:
+    if not os.path.isfile(os.path.join(name, CONFIG_NAME)):
+        return {}
+    paths = (Path(name, file) for file in (CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME))
+    return companion_files(name) | {path.name: path for path in paths if path.is_file()}
+
+
+def _is_marked(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8

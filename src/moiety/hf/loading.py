@@ -2,24 +2,23 @@
 
 import os
 import re
+import warnings
 from copy import deepcopy
+from glob import glob
 from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError
-from transformers import (
-    AutoTokenizer,
-    PreTrainedModel,
-    PreTrainedTokenizerBase,
-)
+from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import CONFIG_NAME
 
 from moiety.hf import configs, quantised
 from moiety.hf.acceleration import accelerate, check_experts
 from moiety.hf.adapting import BIASES
-from moiety.hf.files import companion_files, weight_files
+from moiety.hf.files import companion_files, has_byte_order_marks, readable_settings, weight_files
 from moiety.hf.placement import CPU, candidate_devices, footprint, movable_tensors, place
 from moiety.hf.policy import INTEGER_ENCODINGS
+from moiety.hf.saving import guard_saving
 from moiety.hf.sources import find_sources
 from moiety.hf.stored import METHODS, with_scales
 from moiety.hf.weights import Weights
@@ -46,9 +45,16 @@ def load(
     GPU. `device="auto"` takes the GPU if the model fits it, with or else without its experts.
     A dense model (ValueError) and one too large (MemoryError) are refused before any weights are downloaded.
     """
-    return Checkpoint(
+    checkpoint = Checkpoint(
         name_or_folder, dtype, device, weights=weights, mapped=mapped, experts_device=experts_device
-    ).load_model()
+    )
+    if mapped is None and checkpoint.mapped and not checkpoint.method:
+        warnings.warn(
+            f"Memory is tight, so the experts of {checkpoint.name} stay in their files, and training will not change "
+            "them. Pass mapped=True to accept that, or mapped=False to load them",
+            stacklevel=2,
+        )
+    return checkpoint.load_model()
 
 
 class Quantised(NamedTuple):
@@ -73,7 +79,7 @@ def quantize(name_or_folder: Source, weights: str, out: Source) -> Quantised:
     if source.method == quantised.METHOD:
         raise ValueError(f"{source.name} is already quantised to {weights}")
     others, found = companion_files(source.name), source.open()
-    quantised.write_weights(out, found, weights, others)
+    quantised.write_weights(out, found, others)
     return Quantised(
         str(folder),
         weights,
@@ -93,9 +99,13 @@ class _Source:
         if dtype is not None and dtype not in (*DTYPES, *DTYPES.values()):
             raise ValueError(f"dtype must be one of {', '.join(DTYPES)}; got {dtype!r}")
         self.name = os.path.expanduser(name_or_folder)
-        self.config = configs.load_config(self.name)
+        with readable_settings(self.name) as settings:
+            self.config = configs.load_config(settings)
+        self.config.name_or_path = self.name
         self.model_class = configs.model_class(self.config)
         self.dtype = DTYPES[dtype] if isinstance(dtype, str) else dtype or self.config.dtype
+        if self.dtype not in (None, *DTYPES.values()):  # some FP8 checkpoints name the type that they store
+            self.dtype = torch.bfloat16
         self.quantization = configs.quantization_of(self.name, self.config)
         self.method, self.weights = self.quantization.get("quant_method"), weights
         if self.method == quantised.METHOD:
@@ -116,7 +126,6 @@ class _Source:
         config = deepcopy(self.config)
         for each in (config, config.get_text_config(decoder=True)):
             vars(each).pop("quantization_config", None)
-        config.name_or_path = self.name
         try:
             with torch.device("meta"):
                 model = self.model_class._from_config(config, dtype=dtype)
@@ -131,14 +140,19 @@ class _Source:
                 tensor.data = tensor.data.float()
         return model
 
-    def _map_files(self) -> list[MappedFile]:
+    def _files(self) -> list[str]:
         own_file = quantised.FILE if self.method == quantised.METHOD else None
-        return [MappedFile(path) for path in weight_files(self.name, self.config, own_file)]
+        if not own_file and glob("*.safetensors", root_dir=self.name) == [quantised.FILE]:
+            raise ValueError(f"{self.name} has weights that Moiety quantised, beside the {CONFIG_NAME} of other ones")
+        return weight_files(self.name, self.config, own_file)
+
+    def _map_files(self) -> list[MappedFile]:
+        return [MappedFile(path) for path in self._files()]
 
     def open(self) -> Weights:
         files = self._map_files()
         if self.method == quantised.METHOD:
-            tensors = quantised.read_tensors(files[0])
+            tensors = quantised.read_tensors(files[0], self.quantization["weights"])
         else:
             tensors = {name: tensor for file in files for name, tensor in file.tensors.items()}
         floats = (tensor.dtype for tensor in tensors.values() if type(tensor) is torch.Tensor)
@@ -189,7 +203,8 @@ class Checkpoint(_Source):
             raise
 
     def load_model(self) -> PreTrainedModel:
-        if self._is_foreign or not (self.method or self.weights or self.mapped or self.experts_device != self.device):
+        is_ordinary = not (self.method or self.weights or self.mapped) and self.experts_device == self.device
+        if self._is_foreign or (is_ordinary and not has_byte_order_marks(self.name)):
             return accelerate(self.load_stock_model())
         weights = self.open()
         if self.mapped:  # a few families store their experts in an order that has to be copied
@@ -200,14 +215,15 @@ class Checkpoint(_Source):
         devices = dict.fromkeys(movable_tensors(weights.model), self.experts_device)
         model = weights.fill(devices, self.device, self.mapped)
         if model.can_generate():
-            model.generation_config = configs.load_generation_config(self.name)
-        return quantised.guard_saving(accelerate(model))
+            with readable_settings(self.name) as settings:
+                model.generation_config = configs.load_generation_config(settings)
+        return guard_saving(accelerate(model))
 
     def load_stock_model(self) -> PreTrainedModel:
         """The model as transformers runs it."""
         if self.method == quantised.METHOD:
             raise ValueError(f"{self.name} was quantised by Moiety, so transformers alone cannot run it")
-        weight_files(self.name, self.config)
+        self._files()
         try:
             model, report = _keeping_biases(self._skeleton).from_pretrained(
                 self.name,
@@ -239,12 +255,14 @@ class Checkpoint(_Source):
 
     def load_tokenizer(self) -> PreTrainedTokenizerBase:
         try:
-            tokenizer = AutoTokenizer.from_pretrained(self.name, config=self.config, trust_remote_code=False)
-        except (OSError, ValueError, TypeError, KeyError) as error:
+            with readable_settings(self.name) as settings:
+                tokenizer = AutoTokenizer.from_pretrained(settings, config=self.config, trust_remote_code=False)
+        except Exception as error:  # the `tokenizers` package raises no narrower class
             raise OSError(f"{self.name} has no tokenizer that loads: {error}") from error
         # Without its files, a tokenizer still loads, with little but its special tokens.
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
             raise OSError(f"{self.name} has no tokenizer files")
+        tokenizer.name_or_path = self.name
         return tokenizer
 
 

@@ -19,6 +19,7 @@ from transformers.core_model_loading import (
     dot_natural_key,
     rename_source_key,
 )
+from transformers.utils import logging
 
 from moiety.hf.stored import joined, kind_of
 from moiety.kernels import FrozenWeight
@@ -27,6 +28,7 @@ from moiety.kernels.checks import FLOATS
 # A view of the files or, where transformers has to rearrange the numbers, a function that makes the copy.
 Source = Tensor | Callable[[], Tensor]
 _Inputs = dict[str, dict[str, Tensor]]  # of one conversion: by its source pattern, then by the key in the file
+_OLD = (r"rotary_emb\.inv_freq$", r"position_ids$")  # buffers that transformers used to save
 
 
 def find_sources(model: PreTrainedModel, tensors: dict[str, Tensor], is_converted: bool) -> dict[str, Source]:
@@ -40,6 +42,7 @@ def find_sources(model: PreTrainedModel, tensors: dict[str, Tensor], is_converte
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     sources: dict[str, Source] = {}
     to_convert: dict[str, _Inputs] = defaultdict(lambda: defaultdict(dict))
+    unused: list[str] = []
     for key in sorted(tensors, key=dot_natural_key):
         name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, state)
         if key in state and (is_converted or name not in state):
@@ -48,6 +51,14 @@ def find_sources(model: PreTrainedModel, tensors: dict[str, Tensor], is_converte
             sources[name] = tensors[key]
         elif name in state:
             to_convert[name][pattern][key] = tensors[key]
+        elif not any(
+            re.search(ignored, name) for ignored in (*(model._keys_to_ignore_on_load_unexpected or ()), *_OLD)
+        ):
+            unused.append(key)
+    if is_converted and (lost := [key for key in unused if isinstance(tensors[key], FrozenWeight)]):
+        raise ValueError(f"the model has no place for {lost[0]}")
+    if unused:  # where and how transformers reports them
+        logging.get_logger().warning(f"{model.name_or_path}: {len(unused)} tensors are unused, such as {unused[0]}")
 
     for name, inputs in to_convert.items():
         converter, empty = by_pattern[next(iter(inputs))], state[name]

@@ -46,6 +46,8 @@ class Chat:
         most = self.sampling.longest_reply(prompts.is_chat and prompts.markers.expects_reasoning)
         forgotten = prompts.turns_to_forget(text, self.turns, most)
         prompt = prompts.encode(text, self.turns[forgotten:])
+        if max(prompt) >= (known := len(self.model.get_input_embeddings().weight)):
+            raise ValueError(f"the prompt has the token {max(prompt)}, but the model knows only {known} tokens")
         del self.turns[:forgotten]
         continues = not self.model.config.is_encoder_decoder
         room = most if prompts.context is None else min(most, prompts.context - (len(prompt) if continues else 1))

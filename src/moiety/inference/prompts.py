@@ -71,7 +71,7 @@ class Prompts:
         ]
         try:
             rendered = self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        except TemplateError as error:
+        except (TemplateError, TypeError) as error:
             raise ValueError(f"the model's chat template refused the conversation: {error}") from error
         tokens = []
         for index, part in enumerate(rendered.split(_MARK)):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_map_only
 
@@ -13,6 +13,7 @@ from moiety.kernels.weights import Parts, check_stored, header, matrix, shape_of
 
 aten = torch.ops.aten
 _SAME_VALUES = (aten.detach.default, aten.alias.default)
+_READ_ONLY = "a quantised or mapped weight cannot be changed in place; assign a new parameter"
 
 
 class FrozenWeight(Tensor):
@@ -74,6 +75,18 @@ class FrozenWeight(Tensor):
     def mT(self) -> "FrozenWeight":  # type: ignore[override]
         return FrozenWeight(transposed(self.parts), self.dim() == 2)
 
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        """torch would take only the new shape and dtype, and keep the old numbers."""
+        torch.utils.swap_tensors(self, nn.Parameter(value, False) if isinstance(self, nn.Parameter) else value.detach())
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        raise RuntimeError(_READ_ONLY)
+
     def matrix(self, expert: int) -> Tensor:
         return matrix(self.parts, expert)
 
@@ -98,10 +111,11 @@ class FrozenWeight(Tensor):
             result = _without_decoding(func, weight, args[1:], kwargs)
             if result is not None:
                 return return_and_correct_aliasing(func, args, kwargs, result)
-        for schema, value in zip(func._schema.arguments, args, strict=False):
+        for place, schema in enumerate(func._schema.arguments):
+            value = args[place] if place < len(args) else kwargs.get(schema.name)
             values = value if isinstance(value, list) else [value]
             if schema.alias_info and schema.alias_info.is_write and any(isinstance(v, FrozenWeight) for v in values):
-                raise RuntimeError("a quantised or mapped weight cannot be changed in place; assign a new parameter")
+                raise RuntimeError(_READ_ONLY)
         args, kwargs = tree_map_only(FrozenWeight, FrozenWeight.dequantize, (args, kwargs))
         return func(*args, **kwargs)
 
@@ -119,6 +133,10 @@ def _without_decoding(func: Any, weight: FrozenWeight, others: Any, options: dic
         func is aten.transpose.int and {d % weight.dim() - weight.dim() for d in others} == {-1, -2}
     ):
         return weight.mT
+    if func is aten.select.int and not is_matrix and others[0] % 3 == 0:
+        # Only this expert is decoded. It stays frozen, because a write to it would never reach the stack.
+        values = weight.matrix(range(len(weight))[others[1]]).contiguous()
+        return FrozenWeight.of("plain", values.shape, weight.dtype, values.float() if values.itemsize > 4 else values)
     if func is aten.embedding.default and storage.is_integer and is_matrix and not storage.transposed:
         return _rows(storage, stored[0], others[0]).to(weight.dtype)
     return None

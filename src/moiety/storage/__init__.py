@@ -1,8 +1,17 @@
 """Atomic, versioned files and folders."""
 
-from moiety.storage.folders import check_unused, new_folder
+from moiety.storage.folders import check_unused, new_files, new_folder
 from moiety.storage.mapping import MappedFile
 from moiety.storage.streaming import stream_tensors
 from moiety.storage.tensors import check_format, load_tensors, save_tensors
 
-__all__ = ["MappedFile", "check_format", "check_unused", "load_tensors", "new_folder", "save_tensors", "stream_tensors"]
+__all__ = [
+    "MappedFile",
+    "check_format",
+    "check_unused",
+    "load_tensors",
+    "new_files",
+    "new_folder",
+    "save_tensors",
+    "stream_tensors",
+]
