@@ -17,7 +17,8 @@ _LOWEST = np.iinfo(np.int64).min
 
 
 def compiled(function: Callable[..., Any]) -> Any:
-    loop = njit(nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})(function)
+    # They allocate, and would otherwise take the opposite setting from a caller that compiles them first.
+    loop = njit(nogil=True, _nrt=True, error_model="numpy", fastmath={"reassoc", "contract"})(function)
     with suppress(RuntimeError):  # no folder is writable, so each process compiles for itself
         loop.enable_caching()
     return loop
