@@ -147,7 +147,10 @@ def _elementwise(function: str, tracer: "Tracer", result: Any, *inputs: Any, **o
     # A single number that multiplies or divides keeps float32's precision.
     is_factor = function in ("mul", "div") and not (isinstance(inputs[1], Tensor) and inputs[1].numel() != 1)
     operands = [value if index and is_factor else _as(tracer, dtype, value) for index, value in enumerate(inputs)]
-    return _map(tracer, function, result(), *operands)
+    out = result()
+    if function in _COMPARISONS and out.dtype != torch.bool:  # in place
+        return _map(tracer, "copy", out, _map(tracer, function, _fresh(tracer, out.shape, torch.bool), *operands))
+    return _map(tracer, function, out, *operands)
 
 
 _RULES.update({name: partial(_elementwise, name) for name in (*EXACT, *FLOATING)})
@@ -195,6 +198,8 @@ def _where(tracer: "Tracer", result: Any, condition: Tensor, *values: Any) -> An
 
 @_rule("masked_fill")
 def _masked_fill(tracer: "Tracer", result: Any, x: Tensor, mask: Tensor, value: Any) -> Any:
+    if not x.is_floating_point():  # a float would make the whole loop compute in float32
+        value = converted(tracer, value, x.dtype) if isinstance(value, Tensor) else x.new_tensor(value).item()
     return _map(tracer, "where", result(), mask, value, x)
 
 

@@ -122,6 +122,7 @@ class Linker(Cpu):
             return view.offset
         return self._base + self._starts[view.buffer] + view.offset * view.dtype.itemsize
 
+    @torch.inference_mode(False)  # the program may run in either mode
     def tensor(self, view: View) -> Tensor:
         """It keeps no weight alive."""
         if 0 in view.shape:

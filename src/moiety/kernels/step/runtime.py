@@ -12,7 +12,7 @@ from moiety.kernels.cpu.intrinsics import call, call_for_result, clear, copy, in
 from moiety.kernels.cpu.layout import DONE, Team
 from moiety.kernels.cpu.loops import compiled
 from moiety.kernels.selection import loops as selection
-from moiety.kernels.step.crew import CREW_BYTES, dismiss, dispatch, follow
+from moiety.kernels.step.crew import CREW_BYTES, as_crew, dismiss, dispatch, find_give_way, follow
 
 # A call is its kind, its function, the number of its arguments, and those.
 END, LOOP, JOB, CHECKED = range(4)
@@ -58,13 +58,14 @@ class Functions(NamedTuple):
 as_state, as_past, as_span = map(viewer, (State, Past, Span))
 
 
-def run(address: int, take_part: int, dispatch: int) -> int:
+def run(address: int, take_part: int, dispatch: int, give_way: int) -> int:
     """Stops at the end, at a fault, or at a job that needs Python's help, and says which."""
     state = as_state(address)
     team, start_team, crew = state.team, state.team.parallel, state.team.workspace
     if not (start_team and team.threads > 1):
         return _walk(address)
     clear(crew, CREW_BYTES)
+    as_crew(crew).give_way = give_way
     team.parallel, team.workspace, team.workspace_bytes = dispatch, crew + CREW_BYTES, team.workspace_bytes - CREW_BYTES
     state.arrivals = 0
     call(start_team, (take_part, address, team.threads, 0))
@@ -146,7 +147,10 @@ def append(job_address: int, past_address: int, keys: int, key_bytes: int, value
 @cache
 def functions() -> Functions:
     with global_compiler_lock:
-        crew = [compiled(each, types.void).address for each in (take_part, dispatch)]
+        # Compiled as callees, they would inherit our options, which allow no arrays.
+        selection.top_k.compile((types.int64,) * 5)
+        selection.tally.compile((types.int64,) * 4)
+        crew = [compiled(each, types.void).address for each in (take_part, dispatch)] + [find_give_way()]
         start = compiled(run).ctypes
         return Functions(
             lambda state: start(state, *crew), *(compiled(each).address for each in (top_k, tally, rows, append))

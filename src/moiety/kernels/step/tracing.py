@@ -1,5 +1,7 @@
 """Records the operators of one call. It is a rehearsal: its values mean nothing, and no older tensor changes."""
 
+import os
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,6 +19,8 @@ from moiety.kernels.step.graph import Loop, Node, Untraceable, View
 
 _LEAKS = {Tensor.tolist, Tensor.numpy, Tensor.data_ptr, Tensor.__array__, Tensor.untyped_storage}
 _UNREPEATABLE = {torch.Tag.nondeterministic_seeded, torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+# torch notes in a global that some mode is on. Two threads could leave it set, which turns torch.compile off.
+_LOCKS: dict[int, threading.Lock] = {}  # by process, since a fork may copy a lock that is held
 
 
 class _NoLeaks(TorchFunctionMode):
@@ -44,7 +48,7 @@ class Tracer(TorchDispatchMode):
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        with torch.no_grad(), _NoLeaks(), self:
+        with _LOCKS.setdefault(os.getpid(), threading.Lock()), torch.no_grad(), _NoLeaks(), self:
             yield
 
     @contextmanager
