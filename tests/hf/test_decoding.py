@@ -1,8 +1,10 @@
 import copy
 import gc
+import os
 import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import peft
 import pytest
@@ -10,11 +12,16 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 from torch.testing import assert_close
-from transformers import DynamicCache
+from transformers import DynamicCache, MinLengthLogitsProcessor
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.models.mixtral import modeling_mixtral
 
 import moiety
 from moiety.hf import decoding_paths
-from moiety.hf.decoding import rooms
+from moiety.hf.decoding import rooms, steps
+from moiety.hf.decoding.guard import STEPS
+from moiety.hf.routers import AdaptedRouter
+from moiety.kernels.step.program import Program
 from tests.hf.families import BLOCKS, router_of, whole_model
 from tests.hf.tiny import TOKENS, twins
 from tests.kernels.problems import assert_near
@@ -48,8 +55,9 @@ def test_every_family_decodes_as_it_did(module):
             nn.init.normal_(weight, std=0.3)
     model = moiety.accelerate(copy.deepcopy(original))
     assert_same_steps(model, original, mask=MASK.long(), count=3)
-    assert "replayed" in decoding_paths(model).values()
-    assert is_replayed(model) or module.split(".")[2] not in WHOLE
+    has_routers = any(isinstance(each, AdaptedRouter) for each in model.modules())  # an older Jamba has none
+    assert "replayed" in decoding_paths(model).values() or not has_routers
+    assert module.split(".")[2] not in WHOLE or is_replayed(model)
 
 
 @pytest.mark.parametrize("family", ["granitemoe", "gpt_oss"])
@@ -257,3 +265,105 @@ def test_a_quantised_model_is_replayed_with_its_tied_embedding(encoding, tmp_pat
     # A last bit can change how a row rounds to bytes.
     assert_near(generated(model, count=2), generated(hooked, count=2), torch.bfloat16)
     assert is_replayed(model) and "replayed" not in decoding_paths(hooked).values()
+
+
+def test_a_trace_from_inference_mode_serves_outside_it():
+    model, original = twins()
+    with torch.inference_mode():
+        generated(model)
+    assert_same_steps(model, original)
+    assert is_replayed(model)
+
+
+@torch.no_grad()
+def test_router_logits_are_collected_on_every_step():
+    def run(model):
+        options = {"past_key_values": model(TOKENS).past_key_values, "output_router_logits": True}
+        return [model.model(TOKENS[:, :1], **options).router_logits for _ in range(2)]
+
+    assert_close(*map(run, twins()))
+
+
+def test_the_class_of_a_model_or_its_norm_makes_an_ordinary_one():
+    model, original = twins()
+    made = type(model)(model.config).eval()
+    made.load_state_dict(model.state_dict())
+    assert type(made) is type(original) and type(type(model.model.norm)(32)) is type(original.model.norm)
+    assert_same_steps(made, original)
+
+
+@pytest.mark.parametrize("name", ["rotate_half", "apply_rotary_pos_emb", "sdpa", "_apply_gate"])
+def test_a_function_of_the_users_sees_every_call_and_no_other(name, monkeypatch):
+    def shapes(model):
+        places = {"sdpa": ALL_ATTENTION_FUNCTIONS, "_apply_gate": vars(model.model.layers[0].mlp.experts)}
+        place, seen = places.get(name, vars(modeling_mixtral)), []
+        own = place.get(name) or model.model.layers[0].mlp.experts._apply_gate
+        with monkeypatch.context() as patches:
+            spy = lambda *args, **options: seen.append(getattr(args[0], "shape", 0)) or own(*args, **options)  # noqa: E731
+            patches.setitem(getattr(place, "_global_mapping", place), name, spy)
+            generated(model)
+        return seen
+
+    model, original = twins()
+    generated(model)
+    if name == "_apply_gate":  # transformers' own loop would call it for each expert
+        original = copy.deepcopy(model)
+        original.model.layers[0].mlp.gate.register_forward_hook(lambda *_: None)
+    assert shapes(model) == shapes(original) != []
+
+
+def test_a_model_that_changes_on_every_step_is_not_traced_on_every_step(monkeypatch):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    model, original = twins(max_position_embeddings=12, head_dim=8, rope_parameters=rope)
+    monkeypatch.setattr(steps, "Step", traces := Mock(wraps=steps.Step))
+    assert_same_steps(model, original, count=24)
+    assert traces.call_count < 14
+
+
+def test_a_cache_is_saved_without_its_spare_room():
+    model, original = twins()
+    caches = [each.generate(TOKENS, max_new_tokens=3, return_dict_in_generate=True) for each in (model, original)]
+    ours, theirs = (len(pickle.dumps(each.past_key_values)) for each in caches)
+    assert is_replayed(model) and ours < 1.1 * theirs
+
+
+def test_counters_that_move_to_shared_memory_are_followed():
+    model = twins()[0]
+    generated(model)
+    expected = moiety.routing_stats(model, reset=True)
+    for layer in model.model.layers:
+        layer.mlp.gate._adapter.monitor._counts["idle_loads"].share_memory_()  # as when the model is sent to a process
+    generated(model)
+    assert_close(moiety.routing_stats(model), expected)
+    assert is_replayed(model)
+
+
+def test_weights_outlast_a_step_in_which_another_thread_replaces_them(monkeypatch):
+    model, run = twins()[0], Program.run
+    weight = weakref.ref(model.lm_head.weight.untyped_storage())
+
+    def replace_and_run(program):
+        model.lm_head.weight.data = model.lm_head.weight.data.clone()
+        assert weight() is not None
+        return run(program)
+
+    monkeypatch.setattr(Program, "run", replace_and_run)
+    generated(model, count=2)
+    assert is_replayed(model) and weight() is None
+
+
+def test_a_process_forked_in_the_middle_of_a_step_does_not_wait_for_it(monkeypatch):
+    model = twins()[0]
+    expected, (lock,) = generated(model), vars(model)[STEPS].locks.values()
+    with ThreadPoolExecutor(1) as pool, lock:
+        monkeypatch.setattr(os, "getpid", lambda: -1)
+        assert torch.equal(pool.submit(generated, model).result(timeout=20), expected)
+
+
+def test_a_processor_may_narrow_the_scores():
+    def run(model):
+        torch.manual_seed(0)
+        narrow = [lambda _, scores: scores.bfloat16(), MinLengthLogitsProcessor(20, 2)]
+        return model.generate(TOKENS, max_new_tokens=3, do_sample=True, top_k=9, top_p=0.7, logits_processor=narrow)
+
+    assert_close(*map(run, twins()))

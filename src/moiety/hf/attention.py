@@ -21,6 +21,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from moiety.hf import tuned
 from moiety.hf.passes import running
+from moiety.hf.swap import is_foreign
 from moiety.kernels.attention import Settings, attention, fits, reference
 from moiety.kernels.cpu import isa
 from moiety.kernels.inference import is_inference
@@ -103,6 +104,8 @@ def _wrappable(cls: type[nn.Module]) -> dict[str, str]:
 def _sdpa(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
     """query is [batch, heads, queries, width]; key and value may have fewer heads."""
     own = ALL_ATTENTION_FUNCTIONS["sdpa"]
+    if is_foreign(own):
+        return own(module, query, key, value, attention_mask, **options)
     if (y := _on_kernels(module, query, key, value, attention_mask, options)) is not None:
         return y, None
     if query.is_cpu and (dtype := tuned.cpu_product_dtype(query)) in tuned.EMULATED:
@@ -117,7 +120,7 @@ def _eager(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *more: Any, **options: Any
 ) -> Any:
     own = sys.modules[type(module).__module__].eager_attention_forward
-    if query.is_cpu and not more:
+    if query.is_cpu and not more and not is_foreign(own):
         if (y := _on_kernels(module, query, key, value, attention_mask, options, own)) is not None:
             return y, None
         if tuned.cpu_product_dtype(query) in tuned.EMULATED:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moiety.hf.swap import Swapped, swap
+from moiety.hf.swap import Swapped, is_foreign, swap
 from moiety.kernels import is_tuned
 from moiety.kernels.cpu.memory import allocate
 from moiety.kernels.inference import is_inference
@@ -85,12 +85,14 @@ def _like(x: Tensor, by_position: bool) -> Tensor:
 
 @lru_cache
 def _recognise(
-    own: Callable[..., Any], helpers: object, dtype: torch.dtype, width: int, angles: int
+    own: Callable[..., Any], helpers: tuple[Any, ...], dtype: torch.dtype, width: int, angles: int
 ) -> tuple[int, bool] | None:
     """How far apart the columns of a pair are, and the results' order in memory. None unless every bit agrees.
 
-    `helpers` only keys the cache: a patch of a function that `own` calls may change the answer.
+    `helpers` are the functions that `own` may call.
     """
+    if any(map(is_foreign, (own, *helpers))):
+        return None
     draw = partial(torch.randn, generator=torch.Generator().manual_seed(0), dtype=dtype, device="cpu")
     inputs, (cos, sin) = [draw(2, 5, heads, width).transpose(1, 2) for heads in (6, 3)], draw(2, 2, 5, angles)
     try:

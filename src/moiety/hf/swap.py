@@ -4,13 +4,17 @@ The subclass keeps the name and adds no parameters, so checkpoints, `isinstance`
 stored on the instance would instead keep the weights alive in a cycle, and point copies back at the original.
 """
 
-from functools import cache
+import sys
+from functools import cache, partial, wraps
+from types import FunctionType, MethodType
 from typing import Any, SupportsIndex
 
 from torch import nn
 
 # The paths that a layer can take.
 FUSED, GROUPED, DENSE, ORIGINAL = "fused", "grouped", "dense", "original"
+_LIBRARIES = {"transformers", "torch", "moiety", "peft", "accelerate", "kernels", "huggingface_hub", "numpy"}
+_LIBRARIES |= sys.stdlib_module_names - {"unittest"}  # a mock counts its calls
 
 
 class Swapped(nn.Module):
@@ -52,10 +56,29 @@ def is_unobserved(module: nn.Module) -> bool:
     )
 
 
+def is_foreign(value: Any) -> bool:
+    """Whether calling it runs a user's code, which may count its calls or keep its inputs."""
+    if isinstance(value, MethodType | staticmethod | classmethod):
+        return is_foreign(value.__func__)
+    if isinstance(value, partial):
+        return any(map(is_foreign, (value.func, *value.args, *value.keywords.values())))
+    if not callable(value) or isinstance(value, type):
+        return False
+    # By the names that a function runs with: `functools.wraps` copies `__module__`.
+    home = value.__globals__.get("__name__", "") if isinstance(value, FunctionType) else type(value).__module__
+    return home.partition(".")[0] not in _LIBRARIES or is_foreign(getattr(value, "__wrapped__", None))
+
+
 @cache
-def _subclass(mixin: type, original: type) -> type[nn.Module]:
+def _subclass(mixin: type, original: type[nn.Module]) -> type[nn.Module]:
+    @wraps(original.__init__)
+    def as_original(self: nn.Module, *args: Any, **options: Any) -> None:
+        """`type(model)(config)` gives an ordinary model, since nothing has prepared it for the mixin."""
+        self.__class__ = original
+        original.__init__(self, *args, **options)
+
     # transformers looks classes up by their name and their module.
-    return type(original.__name__, (mixin, original), {"__module__": original.__module__})
+    return type(original.__name__, (mixin, original), {"__module__": original.__module__, "__init__": as_original})
 
 
 def _blank(mixin: type, original: type) -> nn.Module:

@@ -1,28 +1,28 @@
 """Whether a module would still run the operators that were traced. It is asked for each token, so every check is one
 call that loops in C."""
 
-import inspect
 import sys
 import weakref
 from collections.abc import Iterable
 from copy import deepcopy
 from itertools import chain, compress
-from operator import attrgetter, is_
+from operator import attrgetter, call, is_
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 from torch.utils.hooks import RemovableHandle
-from transformers import PreTrainedConfig
+from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from moiety.hf.attention import ConfigView
 from moiety.hf.passes import is_binder_hook
+from moiety.hf.swap import is_foreign
 from moiety.kernels import FrozenWeight
 
 STEPS = "_moiety_steps"  # the attribute that holds a module's traces
-# Other code may count its calls or keep its inputs, which no trace would repeat.
-_KNOWN_CODE = ("transformers.", "kernels._internals.", "torch.nn.", "torch.utils._contextlib", "moiety.", "peft.")
+_COMMON_BASES = {*PreTrainedModel.__mro__, *GenerationMixin.__mro__}  # other libraries patch these for other ends
 _TORCHS_OWN = frozenset(vars(nn.Module())) - {"_modules"}
 _header = attrgetter("part0")
 
@@ -37,19 +37,30 @@ def obstacle(root: nn.Module) -> str | None:
             return f"{name} has a hook"
         if module.training:
             return f"{name or 'it'} is in training mode"
-        if (module is not root and "forward" in vars(module)) or not all(map(_is_known, type(module).__mro__)):
+        if module is not root and "forward" in vars(module):
             return f"{name or 'it'} runs code of its own"
     return None
 
 
-def _is_known(cls: type) -> bool:
-    """By the names that each function runs with: `functools.wraps` copies `__module__`."""
-    function = vars(cls).get("forward")
-    while inspect.isfunction(function):
-        if not function.__globals__.get("__name__", "").startswith(_KNOWN_CODE):
-            return False
-        function = getattr(function, "__wrapped__", None)
-    return function is None
+def patch(root: nn.Module) -> str | None:
+    """The name of a user's function that the module may call. No trace would repeat what that counts or keeps."""
+    modules = dict(root.named_modules())
+    classes = {base for module in modules.values() for base in type(module).__mro__} - _COMMON_BASES
+    places = [(name, vars(module)) for name, module in modules.items() if module is not root]
+    places += [(each.__name__, vars(each)) for each in (*classes, *_files(classes))]
+    places.append(("", vars(root) | {"forward": None, "generate": None}))  # those have been called already
+    if isinstance(root, PreTrainedModel):
+        used = {each.config._attn_implementation for each in modules.values() if isinstance(each, PreTrainedModel)}
+        places.append(("attention", {name: ALL_ATTENTION_FUNCTIONS.get(name) for name in used}))
+    for place, values in places:
+        for name, value in values.items():
+            if name != "__init__" and is_foreign(value):
+                return f"{place}.{name}".lstrip(".")
+    return None
+
+
+def _files(classes: Iterable[type]) -> list[Any]:
+    return [sys.modules[name] for name in {c.__module__ for c in classes} if name.startswith("transformers.models")]
 
 
 class Guard:
@@ -62,14 +73,13 @@ class Guard:
         found = (vars(module).get("config") for module in modules)
         configs = {id(c): c for c in map(ConfigView.unwrap, found) if isinstance(c, PreTrainedConfig)}.values()
         classes = {base for module in modules for base in type(module).__mro__ if "forward" in vars(base)}
-        files = [
-            sys.modules[name] for name in {c.__module__ for c in classes} if name.startswith("transformers.models")
-        ]
-        self._settings = [vars(each) for each in (*self._modules, *configs, *classes, *files)]
+        code = [vars(each) for each in (*classes, *_files(classes))]
+        code += [ALL_ATTENTION_FUNCTIONS._local_mapping, ALL_ATTENTION_FUNCTIONS._global_mapping]
+        self._settings = [*map(vars, (*self._modules, *configs)), *code]
         self._expected = [
             *map(_copied, map(vars, self._modules)),
             *(deepcopy(vars(config)) for config in configs),
-            *(dict(vars(each)) for each in (*classes, *files)),
+            *map(dict, code),
         ]
         self._tables: list[Any] = [
             table for module in modules for table in (module._parameters, module._buffers) if table
@@ -80,14 +90,23 @@ class Guard:
         self._is_plain = [kind in (Tensor, nn.Parameter) for kind in self._types]
         self._headers, self._places = list(map(_header, compress(tensors, self._is_frozen))), self._where(tensors)
         self._hooks, self._freed, self._watched = RemovableHandle.next_id, list[Any](), list[Any]()
+        self._addresses: list[int] = []
 
     def watch(self, storages: Iterable["weakref.ref[torch.UntypedStorage]"]) -> None:
-        """Memory that the trace reads. Once it is freed, another tensor could take its address."""
+        """Memory that the trace reads. Once it is freed, another tensor could take its address.
+
+        It moves, too, when it is sent to another process.
+        """
         for storage in {reference() for reference in storages}:
             if storage is None:
                 self._freed.append(None)
             else:
                 self._watched.append(weakref.ref(storage, self._freed.append))
+                self._addresses.append(storage.data_ptr())
+
+    def pinned(self) -> list[Any]:
+        """While this list lives, no other thread can free what the trace reads."""
+        return list(map(call, self._watched))
 
     @property
     def is_safe(self) -> bool:
@@ -103,6 +122,7 @@ class Guard:
         try:
             return (
                 self.is_safe
+                and self._addresses == list(map(torch.UntypedStorage.data_ptr, self.pinned()))
                 and self._root == vars(root) | {STEPS: None}
                 and self._settings == self._expected
                 and self._classes == list(map(type, self._modules))
@@ -110,7 +130,7 @@ class Guard:
                 and all(map(is_, self._headers, map(_header, compress(tensors, self._is_frozen))))
                 and self._places == self._where(tensors)
             )
-        except (RuntimeError, ValueError):  # an attribute is now another tensor or array, which `==` cannot judge
+        except (RuntimeError, TypeError, ValueError):  # such as another tensor or array, which `==` cannot judge
             return False
 
     def _tensors(self) -> list[Any]:

@@ -4,29 +4,33 @@ A model, its stack of layers and each sparse block have it. The outermost that c
 """
 
 import inspect
+import os
 import threading
 from collections.abc import Iterable
 from functools import wraps
 from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedModel
+from transformers.utils.output_capturing import _active_collector
 
 from moiety.hf.decoding.guard import STEPS, obstacle
 from moiety.hf.decoding.processors import is_stock, quicker
+from moiety.hf.decoding.rooms import vacate
 from moiety.hf.passes import running
 from moiety.hf.swap import Swapped, swap
 from moiety.kernels import is_tuned
 from moiety.kernels.inference import is_inference
 
 if TYPE_CHECKING:
-    from moiety.hf.decoding.steps import Rooms, Step
+    from moiety.hf.decoding.steps import Step
 
 REPLAYED = "replayed"
 MOST_ROWS = 64  # beyond these, the products dwarf the time in Python
 _MOST_TRACES = 8
+# A trace takes as long as many steps. After a few are lost in a row, each further one must wait this many.
+_STEPS_PER_TRACE, _FREE_LOSSES = 128, 4
 _CACHES = ("cache", "past_key_values")
 _TENSORS = ("input_ids", "inputs_embeds", "position_ids", "hidden_states", "layer_input", "x")
 
@@ -35,9 +39,10 @@ class _Steps:
     def __init__(self, names: list[str]) -> None:
         self.names, self.path = names, "no step has run"
         self.traces: list[tuple[object, Step]] = []  # the last used is first
-        self.rooms: Rooms = WeakKeyDictionary()
+        self.debt = 0  # in steps
         self.undisturbed = threading.local()  # `checked`: the steps of a loop in which no user's code runs
-        self.lock = threading.Lock()  # a program has one set of buffers
+        # A program has one set of buffers. By process, since a fork may copy a lock that is held.
+        self.locks: dict[int, threading.Lock] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Steps, (self.names,)  # a copy of the model has weights of its own
@@ -68,17 +73,25 @@ class _Steps:
         if None in key[1:]:
             self.path = f"it is given {list(given)[key.index(None, 1) - 1]}"
             return None
-        with self.lock:
+        if _active_collector.get():
+            self.path = "the model around it collects outputs"
+            return None
+        with self.locks.setdefault(os.getpid(), threading.Lock()):
+            self.debt -= self.debt > 0
             step = self._find(module, key)
             if step is None:
+                if self.debt > _FREE_LOSSES * _STEPS_PER_TRACE:
+                    self.path = "it changes too often"
+                    return None
                 if reason := obstacle(module):
                     self.path = reason
                     return None
                 from moiety.hf.decoding.steps import Step  # imports Numba, which a GPU user never needs
 
                 step = Step(module, forward, given, cache_name, len(tokens))
+                self.debt += _STEPS_PER_TRACE * (len(self.traces) == _MOST_TRACES)
                 self.traces = [(key, step), *self.traces][:_MOST_TRACES]
-            output = None if step.failure else step(given, cache, mask, self.rooms)
+            output = None if step.failure else step(given, cache, mask)
             self.path = (
                 REPLAYED if output is not None else step.failure or "its cache, mask or routes are not the usual"
             )
@@ -91,6 +104,7 @@ class _Steps:
                 checked = getattr(self.undisturbed, "checked", None)
                 if not (step.guard.is_safe if checked and step in checked else step.guard.holds(module)):
                     self.traces.clear()  # they would keep what was replaced alive
+                    self.debt += _STEPS_PER_TRACE
                     return None
                 self.traces.insert(0, entry)
                 if checked is not None:
@@ -132,20 +146,24 @@ class Stepped(Swapped):
 
 def _sampling(cls: Any) -> Any:
     """transformers' own loop, with less work for each token."""
-    own = cls._sample
 
-    @wraps(own)
+    @wraps(cls._sample)
     def sample(self: Any, input_ids: Tensor, *args: Any, **options: Any) -> Any:
+        own = super(cls, self)._sample
         if args or not input_ids.is_cpu or "logits_processor" not in options:
-            return own(self, input_ids, *args, **options)
+            return own(input_ids, *args, **options)
         processors, undisturbed = options["logits_processor"], vars(self)[STEPS].undisturbed
         callbacks = [*processors, *options["stopping_criteria"], *filter(None, [options.get("streamer")])]
         is_quiet = not (self._forward_hooks or self._forward_pre_hooks) and all(map(is_stock, callbacks))
         undisturbed.checked = set() if is_quiet else None
         try:
-            return own(self, input_ids, **options | {"logits_processor": type(processors)(map(quicker, processors))})
+            return own(input_ids, **options | {"logits_processor": type(processors)(map(quicker, processors))})
         finally:
             undisturbed.checked = None
+            is_returned = options["generation_config"].return_dict_in_generate
+            for cache in map(options.get, _CACHES):
+                if type(cache) is DynamicCache and (is_returned or getattr(cache, "_is_user_defined", False)):
+                    vacate(cache)
 
     return sample
 

@@ -32,11 +32,13 @@ class _NoEnd:
     def __init__(self, own: Any) -> None:
         is_new = isinstance(own, MinNewTokensLengthLogitsProcessor)
         self.length = own.prompt_length_to_skip + own.min_new_tokens if is_new else own.min_length
-        self.ends = own.eos_token_id.flatten().tolist()
+        self.own, self.ends = own, own.eos_token_id.flatten().tolist()
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         if input_ids.shape[-1] >= self.length:
             return scores
+        if scores.dtype != torch.float32:
+            return self.own(input_ids, scores)
         values = scores.numpy().copy()  # torch would wake its threads for this
         values[:, [end for end in self.ends if 0 <= end < values.shape[1]]] = -torch.inf
         return torch.from_numpy(values)
@@ -49,7 +51,7 @@ class _TopP:
         self.own = own
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        left = torch.from_numpy((scores.numpy() != -torch.inf).any(0).nonzero()[0])
+        left = torch.from_numpy((scores.float().numpy() != -torch.inf).any(0).nonzero()[0])
         if not 0 < len(left) <= scores.shape[-1] // 2:
             return self.own(input_ids, scores)
         return scores.index_copy(1, left, self.own(input_ids, scores.index_select(1, left)))

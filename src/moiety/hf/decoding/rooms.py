@@ -6,11 +6,12 @@ whose tensors are not the latest views, because it was cut, reordered or copied,
 
 from array import array
 from collections.abc import Sequence
-from operator import attrgetter, is_
+from operator import attrgetter, is_, methodcaller
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
 
 _keys, _values = attrgetter("keys"), attrgetter("values")
 _SPARE = 1024  # positions, and as many again as are held. Pages that nothing has touched take no memory
@@ -44,9 +45,11 @@ class Room:
     def __init__(self, kind: Kind, layers: Sequence[Any]) -> None:
         self.kind, self.first, self.stop = kind, 0, layers[0].keys.shape[2]
         self.span = array("q", bytes(32))  # a `runtime.Span`
-        shape = (len(layers), kind.batch, kind.heads, 2 * self.stop + _SPARE)
-        with torch.inference_mode(False):
-            self.keys, self.values = (torch.empty(*shape, width, dtype=kind.dtype, device="cpu") for width in kind[2:4])
+        shape = (kind.batch, kind.heads, 2 * self.stop + _SPARE)
+        with torch.inference_mode(False):  # each has memory of its own, because pickle writes all that a view is of
+            self.keys, self.values = (
+                [torch.empty(*shape, width, dtype=kind.dtype, device="cpu") for _ in layers] for width in kind[2:4]
+            )
         self._view()
         for layer, keys, values in zip(layers, *self._views, strict=True):  # one at a time, so each old copy goes
             layer.keys, layer.values = keys.copy_(layer.keys), values.copy_(layer.values)
@@ -82,15 +85,26 @@ class Room:
             layer.keys, layer.values = keys, values
 
     def _view(self) -> None:
-        length = self.stop - self.first
+        held = methodcaller("narrow", 2, self.first, self.stop - self.first)
         with torch._C._AutoDispatchBelowADInplaceOrView():  # autograd's record of each view is half of its cost
-            self._views = [each.narrow(3, self.first, length).unbind() for each in (self.keys, self.values)]
+            self._views = [list(map(held, each)) for each in (self.keys, self.values)]
 
     def _holds(self, layers: Sequence[Any]) -> bool:
         keys, values = self._views
         return (
-            self.stop < self.keys.shape[3]
+            self.stop < self.keys[0].shape[2]
             and len(layers) == len(keys)
             and all(map(is_, map(_keys, layers), keys))
             and all(map(is_, map(_values, layers), values))
         )
+
+
+ROOMS: WeakKeyDictionary[Cache, dict[Kind, Room]] = WeakKeyDictionary()
+
+
+def vacate(cache: Cache) -> None:
+    """Leave the cache as transformers would, with no spare room to be copied or saved along with it."""
+    if ROOMS.pop(cache, None):
+        for layer in cache.layers:
+            if isinstance(layer, DynamicLayer) and layer.keys is not None and layer.values is not None:
+                layer.keys, layer.values = layer.keys.clone(), layer.values.clone()

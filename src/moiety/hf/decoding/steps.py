@@ -1,9 +1,9 @@
 """One traced step, and running it on a call's own tensors and cache."""
 
 from array import array
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -12,13 +12,11 @@ from torch.utils._pytree import tree_unflatten
 from transformers import Cache
 from transformers.utils import ModelOutput
 
-from moiety.hf.decoding.guard import Guard
+from moiety.hf.decoding.guard import Guard, patch
 from moiety.hf.decoding.rehearsal import PAST_FIELDS, Rehearsal
-from moiety.hf.decoding.rooms import Kind, Room
+from moiety.hf.decoding.rooms import ROOMS, Kind, Room
 from moiety.hf.passes import cache_start, running, without_finished
 from moiety.kernels.step.graph import Untraceable
-
-Rooms = WeakKeyDictionary[Cache, dict[Kind, Room]]
 
 
 class Step:
@@ -29,6 +27,8 @@ class Step:
     ) -> None:
         self.guard, self.failure, rehearsal = Guard(module), "", Rehearsal(module, rows)
         try:
+            if name := patch(module):
+                raise Untraceable(f"{name} runs code of its own")
             self.program = rehearsal.run(forward, given, cache_name)
             self.guard.watch(rehearsal.tracer.outside)
             if not self.guard.holds(module):
@@ -49,7 +49,7 @@ class Step:
         *self._inputs, length, real = self.program.inputs
         self._length, self._real = length.numpy(), real.numpy()[:, 0]
 
-    def __call__(self, given: dict[str, Any], cache: Any, mask: Any, rooms: Rooms) -> Any:
+    def __call__(self, given: dict[str, Any], cache: Any, mask: Any) -> Any:
         """The module's output, or None if this call must run as usual."""
         taped = [monitor for monitor in self._monitors if monitor.player or monitor.recorder]
         if taped and (cache is None or any(monitor.player for monitor in taped)):
@@ -65,7 +65,7 @@ class Step:
                 if mask is None or np.count_nonzero(flags := mask.numpy()) == flags.size
                 else np.not_equal(flags, 0, order="C")
             )
-            if (held := self._enter(cache, visible, rooms)) is None:
+            if (held := self._enter(cache, visible)) is None:
                 return None
             if len(self._real) > 1 or (visible is not None and not visible[0, -1]):
                 real = without_finished(None if mask is None else mask[:, -1].bool(), len(self._real))
@@ -76,7 +76,8 @@ class Step:
         self._real[:] = True if real is None else real.numpy()
         for target, value in zip(self._inputs, (v for v in given.values() if isinstance(v, Tensor)), strict=True):
             target.copy_(value)
-        if not self.program.run():
+        _pinned = self.guard.pinned()
+        if not (self.guard.is_safe and self.program.run()):
             return None
         for room, layers in held:
             room.advance(layers)
@@ -90,15 +91,15 @@ class Step:
         if self._fields is None:
             return tree_unflatten(leaves, self._structure)
         kind, settings, names = self._fields  # its constructor would take longer than a layer
-        output = kind.__new__(kind)
+        output: Any = OrderedDict.__new__(kind)
         vars(output).update(settings)
-        for name, value in zip(names, leaves, strict=True):
-            output[name] = value
+        for name, leaf in zip(names, leaves, strict=True):
+            output[name] = leaf
         return output
 
-    def _enter(self, cache: Any, visible: Any, rooms: Rooms) -> list[tuple[Room, list[Any]]] | None:
+    def _enter(self, cache: Any, visible: Any) -> list[tuple[Room, list[Any]]] | None:
         """Point the program at the cache's rooms, and at the mask."""
-        own, held = rooms.setdefault(cache, {}), []
+        own, held = ROOMS.setdefault(cache, {}), []
         mask = (0, 0) if visible is None else (visible.ctypes.data + visible.shape[1], visible.shape[1])
         for kind, indices in self._layers.items():
             if indices[-1] >= len(cache.layers):
@@ -109,8 +110,9 @@ class Step:
                 return None
             own[kind], room.span[:] = room, array("q", (room.first, room.stop, *mask))
             if self._linked.get(kind) is not room.span:
-                self._linked[kind] = room.span
+                self._linked.pop(kind, None)  # Ctrl-C may come at any point
                 for index, place in zip(indices, room.places(), strict=True):
                     self._pasts[index * PAST_FIELDS : (index + 1) * PAST_FIELDS] = array("q", place)
+                self._linked[kind] = room.span
             held.append((room, layers))
         return held
