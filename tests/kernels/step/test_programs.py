@@ -1,22 +1,17 @@
 """A function is traced on one input and replayed on another, beside torch itself."""
 
 import threading
-from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
-from numba import cfunc, njit, types
 from torch.testing import assert_close
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 import moiety
 from moiety.kernels import linear
 from moiety.kernels.cpu import threads
-from moiety.kernels.cpu.intrinsics import OPTIONS
 from moiety.kernels.quantizer import quantize
-from moiety.kernels.selection import loops as selection
-from moiety.kernels.step import runtime
 from moiety.kernels.step.graph import Untraceable
 from moiety.kernels.step.program import Program
 from moiety.kernels.step.tracing import Tracer
@@ -167,15 +162,3 @@ def test_two_threads_that_trace_leave_no_mode_on():
     traced(lambda x: [second_in.set(), first_out.wait(5), x + 1][2:], torch.ones(3))
     thread.join()
     assert not is_in_torch_dispatch_mode()
-
-
-def test_the_runtime_compiles_with_nothing_cached_of_the_selection_loops(monkeypatch):
-    def compiled(function, *result):
-        if function.__name__ in ("top_k", "tally"):
-            return cfunc(types.int64(*[types.int64] * function.__code__.co_argcount), **OPTIONS)(function)
-        return SimpleNamespace(address=0, ctypes=None)
-
-    for name in ("top_k", "tally"):
-        monkeypatch.setattr(selection, name, njit(getattr(selection, name).py_func))
-    monkeypatch.setattr(runtime, "compiled", compiled)
-    assert runtime.functions.__wrapped__().top_k

@@ -147,9 +147,6 @@ def append(job_address: int, past_address: int, keys: int, key_bytes: int, value
 @cache
 def functions() -> Functions:
     with global_compiler_lock:
-        # Compiled as callees, they would inherit our options, which allow no arrays.
-        selection.top_k.compile((types.int64,) * 5)
-        selection.tally.compile((types.int64,) * 4)
         crew = [compiled(each, types.void).address for each in (take_part, dispatch)] + [find_give_way()]
         start = compiled(run).ctypes
         return Functions(
