@@ -81,6 +81,8 @@ __all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    if name in _EXPORTS:
+        return import_module(f"moiety.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'moiety' has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(f"moiety.{_HOMES[name]}"), name)

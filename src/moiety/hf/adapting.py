@@ -129,7 +129,7 @@ def _has_tensor(module: nn.Module, path: str) -> bool:
 
 def _examine(router: nn.Module) -> _Findings | None:
     """Run a stand-in of the router freely, then forced. None unless it obeys."""
-    twin = _stand_in(router)
+    twin = stand_in(router)
     family = forward_owner(twin)
     width = next((weight.shape[1] for weight in twin.parameters() if weight.dim() == 2), None)
     if not family or width is None or is_wrapped(router):
@@ -164,7 +164,7 @@ def _try(twin: nn.Module, family: str, x: Tensor) -> _Findings | None:
     return _Findings(layout, kind, num_experts, top_k, {name for name, present in found.items() if present})
 
 
-def _stand_in(module: nn.Module) -> nn.Module:
+def stand_in(module: nn.Module) -> nn.Module:
     """The module's class and settings, with zeros on the CPU for weights, and no hooks. The real ones may be on the
     meta device, offloaded or sharded."""
     # FSDP puts a subclass of its own on top of the adapter's.
@@ -174,7 +174,7 @@ def _stand_in(module: nn.Module) -> nn.Module:
         {key: value for key, value in vars(module).items() if key not in ("forward", "_compiled_call_impl")}
     )
     nn.Module.__init__(twin)
-    twin._modules = {name: child and _stand_in(child) for name, child in module._modules.items()}
+    twin._modules = {name: child and stand_in(child) for name, child in module._modules.items()}
     for name, tensor in (*module._parameters.items(), *module._buffers.items()):
         if tensor is not None:
             dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype

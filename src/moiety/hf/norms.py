@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moiety.hf.adapting import _stand_in
+from moiety.hf.adapting import stand_in
 from moiety.hf.swap import Swapped, swap
 from moiety.kernels import is_tuned
 from moiety.kernels.inference import is_inference
@@ -58,7 +58,7 @@ def fuse_norm(module: nn.Module) -> None:
 
 def _recognise(module: nn.Module, eps: float) -> Norm | None:
     """Another order of rounding changes a quarter of the results in bfloat16; another order of sums, hardly any."""
-    twin: Any = _stand_in(module)
+    twin: Any = stand_in(module)
     generator, width = torch.Generator().manual_seed(0), len(twin.weight)
     with torch.no_grad(), torch.device("cpu"), torch.autocast("cpu", enabled=False):
         # Rows from far below the root of eps to far above it, and not centred.

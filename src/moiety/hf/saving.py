@@ -14,7 +14,7 @@ from moiety.hf import quantised
 from moiety.hf.acceleration import kernel_layers
 from moiety.hf.families import DbrxExperts
 from moiety.hf.policy import INTEGER_ENCODINGS
-from moiety.hf.swap import _subclass
+from moiety.hf.swap import subclass
 from moiety.kernels import FrozenWeight
 from moiety.kernels.weights import is_transposed
 from moiety.storage import new_files
@@ -80,5 +80,5 @@ def _has_frozen(model: nn.Module) -> bool:
 
 def _with_saving(model: PreTrainedModel) -> PreTrainedModel:
     bases: tuple[type, type] = SavesFrozen, type(model)
-    model.__class__ = _subclass(*bases)
+    model.__class__ = subclass(*bases)
     return model

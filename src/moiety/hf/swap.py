@@ -32,7 +32,7 @@ class Swapped(nn.Module):
 def swap(module: nn.Module, mixin: type[Swapped]) -> None:
     before = type(module).forward
     bases: tuple[type, type] = mixin, type(module)
-    module.__class__ = _subclass(*bases)
+    module.__class__ = subclass(*bases)
     # The device hooks of the `accelerate` package hold on to the bound method, also once they are removed.
     for name in ("forward", "_old_forward"):
         if getattr(vars(module).get(name), "__func__", None) is before:
@@ -70,7 +70,7 @@ def is_foreign(value: Any) -> bool:
 
 
 @cache
-def _subclass(mixin: type, original: type[nn.Module]) -> type[nn.Module]:
+def subclass(mixin: type, original: type[nn.Module]) -> type[nn.Module]:
     @wraps(original.__init__)
     def as_original(self: nn.Module, *args: Any, **options: Any) -> None:
         """`type(model)(config)` gives an ordinary model, since nothing has prepared it for the mixin."""
@@ -82,4 +82,4 @@ def _subclass(mixin: type, original: type[nn.Module]) -> type[nn.Module]:
 
 
 def _blank(mixin: type, original: type) -> nn.Module:
-    return object.__new__(_subclass(mixin, original))
+    return object.__new__(subclass(mixin, original))

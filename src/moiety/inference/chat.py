@@ -25,7 +25,7 @@ class Reply:
     prompt_tokens: int
     new_tokens: int
     seconds_to_first_token: float | None
-    tokens_per_second: float | None  # from the first token to the last, so None for a single token
+    tokens_per_second: float | None  # None for a single token
     forgotten_turns: int
 
 
@@ -72,6 +72,7 @@ class Chat:
         if prompts.is_chat:
             self.turns.append(Turn(text, parts.answer, parts.reasoning))
         times = stream.times
+        steady = times[1:] if len(times) > 2 else times  # the second token may wait for its step to be traced
         return Reply(
             parts.answer,
             parts.reasoning,
@@ -80,7 +81,7 @@ class Chat:
             prompt_tokens=len(prompt),
             new_tokens=len(times),
             seconds_to_first_token=times[0] - start if times else None,
-            tokens_per_second=(len(times) - 1) / (times[-1] - times[0]) if times and times[-1] > times[0] else None,
+            tokens_per_second=(len(steady) - 1) / (steady[-1] - steady[0]) if len(set(steady)) > 1 else None,
             forgotten_turns=forgotten,
         )
 

@@ -36,7 +36,7 @@ class _Notice(event.Listener):
     def on_start(self, _: event.Event) -> None:
         if not self.given:
             self.given = True
-            print("moiety: compiling the CPU kernels, once; this takes about 10 seconds", file=sys.stderr)
+            print("moiety: compiling the CPU kernels, once; this takes up to 20 seconds", file=sys.stderr)
 
     def on_end(self, _: event.Event) -> None:
         pass
