@@ -11,7 +11,7 @@ from moiety.kernels.cpu.isa import InstructionSet
 from moiety.kernels.cpu.layout import ACTIVATE, COMBINE, DIFFERENTIATE, GRANULE, LINE, STORE, Epilogue
 from moiety.kernels.cpu.loops import Program, loops
 from moiety.kernels.cpu.matrices import address_of, describe
-from moiety.kernels.cpu.memory import allocate
+from moiety.kernels.cpu.memory import HUGE_PAGE, allocate
 from moiety.kernels.reference import Call, Needs, Reference
 from moiety.kernels.weights import Parts, is_transposed, shape_of, transposed
 
@@ -177,7 +177,8 @@ class Cpu(Reference):
         offsets, experts, _ = groups
         busy = len(set((c_int64 * (experts + 1)).from_address(offsets))) - 1 if offsets else 1
         # Untouched pages are zero for nothing, but touching one costs more than clearing several used ones.
-        mostly_idle = 8 * busy <= experts
+        size = left.fields[2] * right.fields[2] * dtype.itemsize
+        mostly_idle = 4 * busy * (size + max(size, HUGE_PAGE)) <= experts * size
         out = allocate((experts, left.fields[2], right.fields[2]), dtype, zeroed=mostly_idle)
         kernels = catalogue.products(self.isa, left.matrix.dtype, dtype)
         threads.run(self.loops.outer, (kernels, *groups, *left.fields, *right.fields, out.data_ptr(), mostly_idle))

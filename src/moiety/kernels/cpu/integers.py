@@ -64,27 +64,32 @@ def round_row(
     rows: Format,
     encoding: int,
 ) -> None:
+    """In two passes, so that no group waits for its own scale. The first leaves the inverse in the place of the sum."""
     lanes, size, stride = rows.isa.lanes, row_size(rows.isa, encoding), staged_run(rows.isa, encoding)
+    group_bytes = group / RUN * stride + 8
     with emit.loop(0, groups) as index:
-        start, target = (
-            source + index * group * rows.size,
-            staged + index * (group / RUN * stride + 8),
-        )
         # As integers, NaN is the largest magnitude, and so reaches the result.
-        largest, total = (Variable(emit.zeros(lanes).bits_as(I32)) for _ in range(2))
-        with emit.loop(0, group, lanes) as at:
-            largest.set(largest.get().at_least(rows.load(start + at * rows.size, lanes).bits_as(I32) & 0x7FFFFFFF))
-        scale = (_fold(largest.get(), Value.at_least).bits_as(F32) * (1 / 127)).at_least(1e-37)
-        inverse, shift, end = 1 / scale, 1.5 * 2**23, target + group / RUN * stride
-        with emit.loop(0, group, lanes) as at:
-            # Adding the shift leaves the nearest integer in the low bits.
-            numbers = rows.load(start + at * rows.size, lanes).times_plus(inverse, shift).bits_as(I32) - 0x4B400000
-            total.set(total.get() + numbers)
-            if size == 2:
-                numbers = numbers.shuffle([i & ~3 | (i & 1) << 1 | (i & 2) >> 1 for i in range(lanes)])
-            (target + at / RUN * stride + (at & RUN - 1) * size).store(numbers.cast("trunc", ir.IntType(8 * size)))
-        end.store(scale.shuffle([0]))
-        (end + 4).store(_fold(total.get(), Value.__add__).shuffle([0]))
+        bits, width = ir.IntType(8 * rows.size), 4 * lanes // rows.size
+        start, largest = source + index * group * rows.size, Variable(emit.constant(ir.VectorType(bits, width), 0))
+        with emit.loop(0, group, width) as at:
+            largest.set(largest.get().at_least((start + at * rows.size).load(bits, width) & (1 << bits.width - 1) - 1))
+        top = _fold(largest.get(), Value.at_least)
+        scale = ((top.bits_as(F32) if rows.size == 4 else rows.widen(top)) * (1 / 127)).at_least(1e-37)
+        (staged + (index + 1) * group_bytes - 8).store(scale.shuffle([0, 1], 1 / scale))
+    with emit.loop(0, groups) as index:
+        start, target = source + index * group * rows.size, staged + index * group_bytes
+        end, total = target + group_bytes - 8, Variable(emit.zeros(lanes).bits_as(I32))
+        inverse = (end + 4).broadcast(lanes)
+        with emit.loop(0, group / RUN) as run:
+            for at in range(0, RUN, lanes):
+                # Adding this leaves the nearest integer in the low bits.
+                shifted = rows.load(start + (run * RUN + at) * rows.size, lanes).times_plus(inverse, 1.5 * 2**23)
+                numbers = shifted.bits_as(I32) - 0x4B400000
+                total.set(total.get() + numbers)
+                if size == 2:
+                    numbers = numbers.shuffle([i & ~3 | (i & 1) << 1 | (i & 2) >> 1 for i in range(lanes)])
+                (target + run * stride + at * size).store(numbers.cast("trunc", ir.IntType(8 * size)))
+        (end + 4).store(_fold(total.get(), Value.__add__))
         if _takes_codes(rows.isa, encoding):
             with emit.when(streams > 0), emit.loop(target, end, stride) as at:
                 run_sum = _fold(at.load(I8, RUN).cast("sext", I16), Value.__add__).shuffle([0, 0])
@@ -266,8 +271,8 @@ def add_products(isa: InstructionSet, weights: Value, inputs: Value, total: Valu
 
 
 def _fold(vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
-    """All lanes combined, in every lane."""
-    for distance in (1, 2, 4, 8):
-        if distance < vector.lanes:
-            vector = combine(vector, vector.shuffle([i ^ distance for i in range(vector.lanes)]))
+    """All lanes combined into one."""
+    while vector.lanes > 1:
+        half = vector.lanes // 2
+        vector = combine(vector.shuffle(range(half)), vector.shuffle(range(half, 2 * half)))
     return vector
