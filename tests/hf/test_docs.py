@@ -14,7 +14,9 @@ from tests.inference.folders import save, talking_model
 DOCS = Path(__file__).parents[2] / "docs"
 
 
-@pytest.mark.parametrize(("page", "printed"), [("transformers.md", "'fused': 2"), ("decoding.md", "")])
+@pytest.mark.parametrize(
+    ("page", "printed"), [("transformers.md", "'fused': 2"), ("decoding.md", ""), ("../README.md", "")]
+)
 def test_the_examples_run(page, printed, tmp_path, capsys):
     code = "\n".join(re.findall(r"```python\n(.*?)```", (DOCS / page).read_text("utf-8"), re.DOTALL))
     code, names = re.subn(r'"ibm-granite/[^"]+"', lambda _: repr(save(tmp_path, talking_model("granitemoe"))), code)
@@ -46,7 +48,8 @@ def test_the_trainer_example_takes_the_step_of_a_plain_loop(tmp_path):
     torch.testing.assert_close(trained.state_dict(), looped.state_dict())
 
 
-def test_every_option_of_generate_is_documented():
-    page = (DOCS / "generate.md").read_text("utf-8")
-    options = [name for option in get_command(app).commands["generate"].params for name in option.opts]
+@pytest.mark.parametrize(("command", "file"), [("generate", "generate.md"), ("bench", "benchmarks.md")])
+def test_every_option_is_documented(command, file):
+    page = (DOCS / file).read_text("utf-8")
+    options = [name for option in get_command(app).commands[command].params for name in option.opts]
     assert [name for name in options if name.startswith("-") and f"`{name}" not in page] == []

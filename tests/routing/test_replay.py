@@ -1,5 +1,6 @@
 import pytest
 import torch
+from safetensors.torch import save_file
 from torch import nn
 from torch.testing import assert_close
 
@@ -151,3 +152,18 @@ def test_decoding_without_a_cache_records_each_token_once():
 def test_a_forced_id_out_of_range_is_refused():
     with pytest.raises(ValueError, match="at most 4"):
         any_layer("softmax").router(torch.randn(1, 6), expert_ids=torch.tensor([[0, 5]]))
+
+
+def test_a_file_of_version_1_opens(tmp_path):
+    tensors = {
+        "num_experts": torch.tensor([4]),
+        "visits": torch.tensor([1]),
+        "0.lengths": torch.tensor([2]),
+        "0.expert_ids": torch.tensor([[3, 0], [1, 2]], dtype=torch.uint8),
+    }
+    save_file(tensors, tmp_path / "routes", {"format": "moiety.routes", "version": "1"})
+    layer = any_layer("softmax")
+    seen = watch(layer)
+    with moiety.replay_routes(layer, moiety.Trace.load(tmp_path / "routes")):
+        layer(torch.randn(2, 6))
+    assert seen[0][0].tolist() == [[3, 0], [1, 2]]
