@@ -81,14 +81,14 @@ def round_row(
         end, total = target + group_bytes - 8, Variable(emit.zeros(lanes).bits_as(I32))
         inverse = (end + 4).broadcast(lanes)
         with emit.loop(0, group / RUN) as run:
-            for at in range(0, RUN, lanes):
+            for first in range(0, RUN, lanes):
                 # Adding this leaves the nearest integer in the low bits.
-                shifted = rows.load(start + (run * RUN + at) * rows.size, lanes).times_plus(inverse, 1.5 * 2**23)
+                shifted = rows.load(start + (run * RUN + first) * rows.size, lanes).times_plus(inverse, 1.5 * 2**23)
                 numbers = shifted.bits_as(I32) - 0x4B400000
                 total.set(total.get() + numbers)
                 if size == 2:
                     numbers = numbers.shuffle([i & ~3 | (i & 1) << 1 | (i & 2) >> 1 for i in range(lanes)])
-                (target + run * stride + at * size).store(numbers.cast("trunc", ir.IntType(8 * size)))
+                (target + run * stride + first * size).store(numbers.cast("trunc", ir.IntType(8 * size)))
         (end + 4).store(_fold(total.get(), Value.__add__))
         if _takes_codes(rows.isa, encoding):
             with emit.when(streams > 0), emit.loop(target, end, stride) as at:
