@@ -154,3 +154,22 @@ def test_tensors_that_do_not_fit_are_refused():
     header = quantize(torch.randn(1, 128, 64), "int4").parts[0]
     with pytest.raises(ValueError, match="needs contiguous tensors"):
         torch.ops.moiety.grouped_linear(torch.randn(1, 64), [header, blocks], None, None, "auto")
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda w: w[:2].zero_(),
+        lambda w: w[:, 3][1].data.mul_(2),
+        lambda w: w[1][2].__iadd__(1),
+        lambda w: w.view(-1).__setitem__(0, 1),
+        lambda w: w.chunk(2, 1)[0].copy_(torch.zeros(3, 32, 32)),
+        lambda w: nn.init.normal_(w[1:]),
+        lambda w: torch.zeros(2, 64, 32, out=w[1:]),
+    ],
+)
+def test_a_write_to_a_part_is_refused_and_not_lost(write):
+    weight = frozen("int8", (3, 64, 32), torch.float32)[0]
+    with pytest.raises(RuntimeError, match="in place"):
+        write(weight)
+    assert torch.equal(weight[1:, 5].clone().mul_(2), 2 * weight.dequantize()[1:, 5])

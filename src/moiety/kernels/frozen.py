@@ -117,7 +117,30 @@ class FrozenWeight(Tensor):
             if schema.alias_info and schema.alias_info.is_write and any(isinstance(v, FrozenWeight) for v in values):
                 raise RuntimeError(_READ_ONLY)
         args, kwargs = tree_map_only(FrozenWeight, FrozenWeight.dequantize, (args, kwargs))
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        return tree_map_only(Tensor, _DecodedView.of, result) if func.is_view else result
+
+
+class _DecodedView(Tensor):
+    """A part of a decoded copy. It passes for a view of the weight, so a write to it would be lost unnoticed."""
+
+    @staticmethod
+    def of(values: Tensor) -> Tensor:
+        return Tensor._make_subclass(_DecodedView, values) if type(values) is Tensor else values  # not a tracer's
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        writes = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+        target = (args[0] if args else kwargs.get("tensor")) if writes else kwargs.get("out")
+        if isinstance(target, _DecodedView):
+            raise RuntimeError(_READ_ONLY)
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **kwargs)
+            if args and isinstance(args[0], _DecodedView) and type(result) is Tensor and result.numel():
+                is_view = result.untyped_storage() is args[0].untyped_storage()
+                return result.as_subclass(_DecodedView) if is_view else result
+        return result
 
 
 def _without_decoding(func: Any, weight: FrozenWeight, others: Any, options: dict[str, Any]) -> Tensor | None:
