@@ -9,8 +9,9 @@ from torch import Tensor
 from transformers import Cache, PreTrainedModel
 
 from moiety.bench.machine import limit_seconds
-from moiety.hf.peers import TOP_K_NAMES
+from moiety.hf.configs import TOP_K_NAMES
 from moiety.kernels import FrozenWeight
+from moiety.kernels.encodings import INTEGER_ENCODINGS
 
 
 class Cost(NamedTuple):
@@ -69,7 +70,7 @@ class Costs:
 
 def _product(weight: Tensor, rows: float, share_read: float) -> Cost:
     flops = 2 * rows * weight.numel()
-    is_integer = isinstance(weight, FrozenWeight) and weight.encoding in ("int8", "int4")
+    is_integer = isinstance(weight, FrozenWeight) and weight.encoding in INTEGER_ENCODINGS
     return Cost(flops, flops * is_integer, share_read * weight.nbytes)
 
 

@@ -5,13 +5,14 @@ import signal
 import time
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
+from moiety.cli.models import Model
 from moiety.cli.terminal import note, write
 
 
 def quantize(
-    model: Annotated[str, Argument(help="A name on the Hugging Face hub, or a folder.")],
+    model: Model,
     out: Annotated[str, Option(help="The folder to write. It must be new or empty.")],
     weights: Annotated[str, Option(help="int8 or int4.")] = "int8",
     as_json: Annotated[bool, Option("--json", help="Print the figures as JSON.")] = False,

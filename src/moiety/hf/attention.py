@@ -21,7 +21,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from moiety.hf import tuned
 from moiety.hf.passes import running
-from moiety.hf.swap import is_foreign
+from moiety.hf.swap import is_capturing_hook, is_foreign
 from moiety.kernels.attention import Settings, attention, fits, reference
 from moiety.kernels.cpu import isa
 from moiety.kernels.inference import is_inference
@@ -190,9 +190,7 @@ def as_boolean(mask: Tensor) -> Tensor | None:
 
 
 def _wants_weights(module: Any) -> bool:
-    """transformers' own hooks stay on a module, and read the weights only when an option or the config says so."""
-    hooks = module._forward_hooks.values()
-    return module.config.output_attentions or any(getattr(h, "__name__", "") != "output_capturing_hook" for h in hooks)
+    return module.config.output_attentions or not all(map(is_capturing_hook, module._forward_hooks.values()))
 
 
 @cache

@@ -12,7 +12,7 @@ from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrai
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, cached_file
 
 _ALIASES = {"kimi_k2": "deepseek_v3"}  # model types whose checkpoints bring a copy of another family's code
-_TOP_K = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_k", "moe_topk", "moe_top_k")
+TOP_K_NAMES = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_k", "moe_topk", "moe_top_k")
 
 
 def load_config(name: str) -> PreTrainedConfig:
@@ -84,7 +84,7 @@ def check_top_k(skeleton: PreTrainedModel) -> None:
     settings = vars(getattr(config, "ffn_config", config))  # DBRX
     counts = [vars(module).get(name) for module in skeleton.modules() for name in ("num_experts", "n_routed_experts")]
     experts = max((count for count in counts if isinstance(count, int)), default=None)
-    for name in _TOP_K:
+    for name in TOP_K_NAMES:
         if experts is not None and isinstance(top_k := settings.get(name), int) and top_k > experts:
             raise ValueError(f"{CONFIG_NAME} sets {name} to {top_k}, but a layer has only {experts} experts")
 

@@ -17,11 +17,11 @@ from moiety.hf.acceleration import accelerate, check_experts
 from moiety.hf.adapting import BIASES
 from moiety.hf.files import companion_files, has_byte_order_marks, readable_settings, weight_files
 from moiety.hf.placement import CPU, candidate_devices, footprint, movable_tensors, place
-from moiety.hf.policy import INTEGER_ENCODINGS
 from moiety.hf.saving import guard_saving
 from moiety.hf.sources import find_sources
 from moiety.hf.stored import METHODS, with_scales
 from moiety.hf.weights import Weights
+from moiety.kernels.encodings import INTEGER_ENCODINGS
 from moiety.storage import MappedFile, check_unused
 
 Source = str | os.PathLike[str]

@@ -6,7 +6,6 @@ from transformers import Qwen3MoeConfig
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBlock
 
 IMPLEMENTATIONS = ("eager", "grouped_mm")
-TOP_K_NAMES = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
 
 
 def sparse_block(w_up: Tensor, w_down: Tensor, router: Tensor, top_k: int, implementation: str) -> nn.Module:

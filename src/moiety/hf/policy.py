@@ -13,7 +13,6 @@ from moiety.hf.experts import HookedExperts
 from moiety.hf.families import DbrxExperts, Llama4Block
 from moiety.kernels.encodings import ENCODINGS, PANEL, Storage, group_size
 
-INTEGER_ENCODINGS = ("int8", "int4")
 EXPERTS, DENSE, HEAD, EMBEDDING = "experts", "dense", "head", "embedding"
 
 # Four bits in the projection to the values can wreck a model, and these layers are small.

@@ -13,9 +13,9 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import SAFE_WEIGHTS_NAME
 
-from moiety.hf.policy import INTEGER_ENCODINGS
 from moiety.hf.stored import frozen
 from moiety.hf.weights import Weights
+from moiety.kernels.encodings import INTEGER_ENCODINGS
 from moiety.storage import MappedFile, check_format, new_folder, stream_tensors
 
 METHOD, FORMAT, VERSION = "moiety", "moiety-weights", 1

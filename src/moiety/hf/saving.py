@@ -13,9 +13,9 @@ from transformers.utils import CONFIG_NAME
 from moiety.hf import quantised
 from moiety.hf.acceleration import kernel_layers
 from moiety.hf.families import DbrxExperts
-from moiety.hf.policy import INTEGER_ENCODINGS
 from moiety.hf.swap import subclass
 from moiety.kernels import FrozenWeight
+from moiety.kernels.encodings import INTEGER_ENCODINGS
 from moiety.kernels.weights import is_transposed
 from moiety.storage import new_files
 

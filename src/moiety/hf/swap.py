@@ -56,6 +56,11 @@ def is_unobserved(module: nn.Module) -> bool:
     )
 
 
+def is_capturing_hook(hook: Any) -> bool:
+    """transformers' own, which stays on a module and does nothing unless a call asks for its outputs."""
+    return getattr(hook, "__name__", "") == "output_capturing_hook"
+
+
 def is_foreign(value: Any) -> bool:
     """Whether calling it runs a user's code, which may count its calls or keep its inputs."""
     if isinstance(value, MethodType | staticmethod | classmethod):

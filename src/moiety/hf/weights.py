@@ -18,7 +18,7 @@ from moiety.hf.sources import Source
 from moiety.hf.stored import expert_matrices, float_rows
 from moiety.kernels import FrozenWeight
 from moiety.kernels.checks import FLOATS
-from moiety.kernels.encodings import PANEL
+from moiety.kernels.encodings import INTEGER_ENCODINGS, PANEL
 from moiety.storage import MappedFile
 
 _WEIGHTS_AT_ONCE = 1 << 22
@@ -135,7 +135,7 @@ class Weights:
         if slot and isinstance(source, Tensor) and not self.is_quantising:
             keep = mapped and entry.can_stay_mapped
             if isinstance(source, FrozenWeight):
-                is_readable = slot.role != EMBEDDING or source.encoding in ("int8", "int4")
+                is_readable = slot.role != EMBEDDING or source.encoding in INTEGER_ENCODINGS
                 if keep or (source.encoding != "plain" and is_readable):
                     return source.to(dtype)
             elif keep and source.dtype in FLOATS[:3]:

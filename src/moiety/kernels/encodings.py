@@ -7,6 +7,7 @@ from torch import Tensor
 
 ENCODINGS = ("plain", "int8", "int4", "mxfp4", "fp8")
 PLAIN, INT8, INT4, MXFP4, FP8 = range(len(ENCODINGS))
+INTEGER_ENCODINGS = (ENCODINGS[INT8], ENCODINGS[INT4])
 
 PANEL = 64  # outputs whose integers lie side by side
 RUN = 16  # inputs for which an int4 output has one step and one centre

@@ -15,6 +15,7 @@ from moiety.kernels.encodings import (
     INT4,
     INT4_BASE,
     INT8,
+    INTEGER_ENCODINGS,
     PANEL,
     RUN,
     RUN_BYTES,
@@ -33,7 +34,7 @@ _WEIGHTS_AT_ONCE = 1 << 23
 
 def quantize(weight: Tensor, encoding: str) -> FrozenWeight:
     """`weight` [E, out, in] or [out, in] as "int8" or "int4". It works on the CPU, on a few panels at a time."""
-    if encoding not in ("int8", "int4"):
+    if encoding not in INTEGER_ENCODINGS:
         raise ValueError(f"weights must be 'int8' or 'int4'; got {encoding!r}")
     check_tensor("weight", weight, FLOATS)
     if weight.dim() not in (2, 3) or not weight.numel():

@@ -1,12 +1,9 @@
 """Runs generated vector code on each row of a tensor, on torch's OpenMP team."""
 
 import ctypes
-import hashlib
-import inspect
 from array import array
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import torch
 
@@ -37,8 +34,7 @@ class RowKernel:
     def __init__(self, write: Callable[..., None], count: int, numbers: Format, **settings: object) -> None:
         from moiety.kernels.cpu import compiler, threads  # they import Numba, which a GPU user never needs
 
-        source = hashlib.sha256(b"".join(Path(file).read_bytes() for file in (__file__, inspect.getfile(write))))
-        description = (source.hexdigest(), write.__name__, numbers, settings)
+        description = (write.__name__, numbers, settings)
         writers = {"work": partial(_work, count=count, write=partial(write, numbers=numbers, **settings))}
         self.address = compiler.load(numbers.isa, description, writers)["work"]
         self.worker, self.team = _Worker(self.address), threads.team

@@ -18,7 +18,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from moiety.hf.attention import ConfigView
 from moiety.hf.passes import is_binder_hook
-from moiety.hf.swap import is_foreign
+from moiety.hf.swap import is_capturing_hook, is_foreign
 from moiety.kernels import FrozenWeight
 
 STEPS = "_moiety_steps"  # the attribute that holds a module's traces
@@ -33,7 +33,7 @@ def obstacle(root: nn.Module) -> str | None:
         return "a hook watches every module"
     for name, module in root.named_modules():
         hooks = () if module is root else (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-        if not all(is_binder_hook(hook) or getattr(hook, "__name__", "") == "output_capturing_hook" for hook in hooks):
+        if not all(is_binder_hook(hook) or is_capturing_hook(hook) for hook in hooks):
             return f"{name} has a hook"
         if module.training:
             return f"{name or 'it'} is in training mode"

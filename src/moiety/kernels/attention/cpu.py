@@ -1,10 +1,7 @@
 """Compiles attention on first use, and describes tensors to it."""
 
-import hashlib
 import struct
-from array import array
 from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +16,7 @@ from moiety.kernels.attention.prompt import Prompt
 from moiety.kernels.attention.reference import Settings
 from moiety.kernels.attention.vectors import Shape
 from moiety.kernels.cpu import compiler, threads
+from moiety.kernels.cpu.catalogue import keep
 from moiety.kernels.cpu.formats import Format
 from moiety.kernels.cpu.isa import InstructionSet
 from moiety.kernels.cpu.loops import Program, compiled
@@ -26,7 +24,6 @@ from moiety.kernels.cpu.memory import allocate
 
 _FEW_ROWS = 20  # up to here, reading the keys again for each position costs less than a panel's empty lanes
 _LOOPS = {Decode: (loops.start_decode, loops.work_on_decode), Prompt: (loops.start_prompt, loops.work_on_prompt)}
-_records: "list[array[int]]" = []  # jobs hold only their addresses
 
 
 class Call(NamedTuple):
@@ -81,21 +78,8 @@ def _compiled(
         sink_bytes=0 if sinks is None else sinks.size,
         state_bytes=generator.state_bytes,
         scratch_bytes=generator.scratch_bytes,
-        **compiler.load(isa, (_source_hash(), form.__name__, shape), generator.writers()),
+        **compiler.load(isa, (form.__name__, shape), generator.writers()),
     )
-    _records.append(record := array("q", kernels))
+    start, work = _LOOPS[form]
     with global_compiler_lock:  # two first callers must not both compile: the loser's code would be freed
-        return _program(*_LOOPS[form]), record.buffer_info()[0]
-
-
-@cache
-def _program(start: Any, work: Any) -> Program:
-    for function in (start, work):  # the name is part of the key in Numba's cache
-        function.__name__ += f"_{_source_hash('layout')[:12]}"
-    return Program(compiled(start).ctypes, compiled(work, types.void).address)
-
-
-@cache
-def _source_hash(names: str = "*") -> str:
-    files = sorted(Path(__file__).parent.glob(f"{names}.py"))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+        return Program(compiled(start).ctypes, compiled(work, types.void).address), keep(list(kernels))

@@ -9,6 +9,7 @@ from numba.extending import intrinsic
 from moiety.kernels.attention.layout import BLOCK, CHUNK, AttentionJob, Kernels, Plan, Row
 from moiety.kernels.cpu.emitter import I64
 from moiety.kernels.cpu.intrinsics import (
+    add_in_order,
     call,
     ceil_div,
     clear,
@@ -21,7 +22,8 @@ from moiety.kernels.cpu.intrinsics import (
     take_ticket,
     viewer,
 )
-from moiety.kernels.cpu.layout import DONE, LINE, PLANNED
+from moiety.kernels.cpu.layout import LINE
+from moiety.kernels.cpu.schedule import start_workers
 
 as_job, as_kernels, as_plan, as_row = map(viewer, (AttentionJob, Kernels, Plan, Row))
 int8s = pointer_maker(types.int8)
@@ -46,7 +48,7 @@ def start_decode(address: int, worker: int) -> int:
         return needed
     for group in range(groups if chunks > 1 else 0):
         clear(plan.shared + group * (LINE + chunks * kernels.state_bytes), 8)
-    return _launch(job.team, threads, worker)
+    return start_workers(job.team, threads, worker)
 
 
 def work_on_decode(workspace: int) -> None:
@@ -80,7 +82,7 @@ def _decode_chunk(job: Any, plan: Any, scratch: int, piece: int) -> None:
             )
             rest = (state, visible, job.scale, _at(job.key, b, h, key), _at(job.value, b, h, key))
             call(kernels.attend, _block(job, scratch, batch, key_head, first, _bit_length(visible)) + rest)
-    if chunks == 1 or _count_finished(counter) == chunks - 1:
+    if chunks == 1 or add_in_order(counter, 1) == chunks - 1:
         call(kernels.finish, (states, chunks, job.sinks + head * kernels.sink_bytes, _out(job, batch, head, position)))
 
 
@@ -108,7 +110,7 @@ def start_prompt(address: int, worker: int) -> int:
     plan.task_count = pairs * ceil_div(plan.pieces, plan.task_size)
     scratch = kernels.scratch_bytes + plan.task_size * kernels.state_bytes + kernels.rows * ROW_BYTES
     needed = _lay_out(job, address, threads, 0, scratch)
-    return needed if needed > job.team.workspace_bytes else _launch(job.team, threads, worker)
+    return needed if needed > job.team.workspace_bytes else start_workers(job.team, threads, worker)
 
 
 def work_on_prompt(workspace: int) -> None:
@@ -245,27 +247,6 @@ def _lay_out(job: Any, address: int, threads: int, shared: int, scratch: int) ->
     plan.shared = round_up(job.team.workspace + PLAN_BYTES, LINE)
     plan.scratch, plan.scratch_bytes = round_up(plan.shared + shared, LINE), round_up(scratch, LINE) + LINE
     return plan.scratch + threads * plan.scratch_bytes - job.team.workspace
-
-
-@jit
-def _launch(team: Any, threads: int, worker: int) -> int:
-    if threads == 1:
-        call(worker, (team.workspace,))
-    elif team.parallel:
-        call(team.parallel, (worker, team.workspace, threads, 0))
-    else:
-        return PLANNED
-    return DONE
-
-
-@intrinsic
-def _count_finished(typing_context: Any, counter: Any) -> Any:
-    """As `take_ticket`, but a thread also sees whatever those before it wrote."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.atomic_rmw("add", builder.inttoptr(arguments[0], I64.as_pointer()), I64(1), "acq_rel")
-
-    return types.int64(types.int64), generate
 
 
 @intrinsic

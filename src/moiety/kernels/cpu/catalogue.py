@@ -65,7 +65,7 @@ def products(isa: InstructionSet, row_dtype: object, weight_dtype: object) -> in
         **code,
         **tables,
     )
-    return _keep(list(kernels))
+    return keep(list(kernels))
 
 
 def decoder_writers(rows: Format, encoding: int, stored: str) -> Writers:
@@ -99,7 +99,7 @@ def decoders(isa: InstructionSet, row_dtype: object, encoding: int, stored_dtype
             "staged_run": integers.staged_run(isa, encoding),
             "stream_limit": integers.stream_limit(isa, encoding),
         }
-    return _keep(list(Decoders(encoding, **code)))
+    return keep(list(Decoders(encoding, **code)))
 
 
 @cache
@@ -110,10 +110,10 @@ def activations(isa: InstructionSet, row_dtype: object, key: str) -> dict[str, i
 
 def _tables_of(code: dict[str, int], *kinds: str) -> dict[str, int]:
     """Takes the functions for each number of rows out of `code`."""
-    return {kind: _keep([code.pop(f"{kind}{h}", 0) for h in range(TILE_ROWS + 1)]) for kind in kinds}
+    return {kind: keep([code.pop(f"{kind}{h}", 0) for h in range(TILE_ROWS + 1)]) for kind in kinds}
 
 
-def _keep(values: list[int]) -> int:
+def keep(values: list[int]) -> int:
     table = np.array(values, np.int64)
     _tables.append(table)
     return table.ctypes.data

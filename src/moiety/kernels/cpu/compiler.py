@@ -23,7 +23,10 @@ _SOURCES = (
     "step/loops.py",
     "step/runtime.py",
     "step/crew.py",
-    "attention/layout.py",
+    "attention/*.py",
+    "rowwise.py",
+    "norm.py",
+    "rotary.py",
     "selection/loops.py",
     "encodings.py",
 )

@@ -101,6 +101,12 @@ def launch(team: Any, worker: int) -> int:
     needed = max(lists, (threads * schedule.scratch_bytes + 2 * PAGE) * 8 // 7)
     if needed > team.workspace_bytes:
         return needed
+    return start_workers(team, threads, worker)
+
+
+@jit
+def start_workers(team: Any, threads: int, worker: int) -> int:
+    """Run a planned job, or leave that to the caller if it needs threads and there is no OpenMP."""
     if threads > 1 and not team.parallel:
         return PLANNED
     if threads > 1:
